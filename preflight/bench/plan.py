@@ -1,7 +1,7 @@
 """Plans a node's benchmarks: which ones run, on which parts, and how long they should take."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -140,13 +140,12 @@ def torch_indices(facts: Facts, visible: Sequence[str | None]) -> dict[str, int]
     return {gpu.address: visible.index(gpu.address) for gpu in gpus if gpu.address in visible}
 
 
-def group_by_numa_node(ports: Iterable[Port]) -> list[list[Port]]:
+def group_by_numa_node(ports: list[Port]) -> list[list[Port]]:
     """Group the ports by NUMA node, or put them all in one group if any port's is unknown.
 
     The ports of a group are measured in turn, since they may share a PCIe link or host memory.
     Different groups share neither, so they are measured at the same time.
     """
-    ports = list(ports)
     groups = defaultdict(list)
     for port in ports:
         groups[known(port.nic.numa_node)].append(port)
@@ -187,7 +186,7 @@ def _plan_step(
     level = request.level
     name, sample_seconds = spec.name, level.sample_seconds[spec.name]
     if spec.parts == "rail":
-        groups = group_by_numa_node(port for port in facts.known_ports if port.active)
+        groups = group_by_numa_node([port for port in facts.known_ports if port.active])
         seconds = max(map(len, groups), default=0) * (sample_seconds + spec.setup_seconds)
         return Step(name, [], sample_seconds=sample_seconds, seconds=seconds)
     ranks = rank_parts(gpus)

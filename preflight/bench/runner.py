@@ -152,10 +152,7 @@ class LoadMonitor:
     """
 
     def __init__(
-        self,
-        inspector: Inspector,
-        before: Report,
-        on_poll: Callable[[Facts], None] = lambda _: None,
+        self, inspector: Inspector, before: Report, on_poll: Callable[[Facts], None]
     ) -> None:
         self._inspector, self._on_poll = inspector, on_poll
         gpus = {gpu.pci for gpu in before.inventory.gpus} if before.inventory else set()

@@ -183,12 +183,9 @@ def _part_findings(step: Step, measured: list[Measurement], gpus: Sequence[Gpu])
 
 
 def _format_share_of_peak(measurement: Measurement, gpus: Sequence[Gpu]) -> str:
-    peak = theoretical_peak(measurement, gpus)
-    return (
-        f", {median(measurement.samples) / peak:.0%} of the peak of {format_number(peak)}"
-        if peak
-        else ""
-    )
+    if not (peak := theoretical_peak(measurement, gpus)):
+        return ""
+    return f", {median(measurement.samples) / peak:.0%} of the peak of {format_number(peak)}"
 
 
 def _vote(result: Message, voters: list[Message]) -> Vote:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import sys
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -77,9 +78,7 @@ def parse_profile(values: dict[str, Any], source: str) -> Profile:
     if isinstance(values.get("checks"), dict):
         values = values | {"checks": _flatten_check_tables(values["checks"], source)}
     profile = validate(Profile, values, lambda _: source)
-    for name in profile.software:
-        if name not in COMPONENTS:
-            raise _unknown_key_error(source, f"software.{name}", suggest(name, COMPONENTS))
+    _reject_unknown_keys(source, "software", profile.software, COMPONENTS)
     return profile
 
 
@@ -123,14 +122,13 @@ def _flatten_check_tables(tables: dict[str, Any], source: str) -> dict[str, Any]
         else:
             flat[key] = table
     checks = {check.id: check for check in CATALOGUE}
+    # A site script's name is in the node's own settings, which a profile cannot see.
+    built_in = (check_id for check_id in flat if not check_id.startswith("site."))
+    _reject_unknown_keys(source, "checks", built_in, checks)
     for check_id, table in flat.items():
-        # A site script's name is in the node's own settings, which a profile cannot see.
-        if check_id not in checks and not check_id.startswith("site."):
-            raise _unknown_key_error(source, f"checks.{check_id}", suggest(check_id, checks))
         valid = ["severity", *(checks[check_id].thresholds if check_id in checks else ())]
-        for key in table if isinstance(table, dict) else ():
-            if key not in valid:
-                raise _unknown_key_error(source, f"checks.{check_id}.{key}", suggest(key, valid))
+        if isinstance(table, dict):
+            _reject_unknown_keys(source, f"checks.{check_id}", table, valid)
     return flat
 
 
@@ -139,11 +137,8 @@ def _parse_group(path: Path, name: str, table: object, common: Values) -> Profil
     if not GROUP_NAME.fullmatch(name):
         raise _key_error(path, key, GROUP_NAME_RULE)
     values = dict(_require_table(path, key, table))
-    host_list = values.pop("nodes", None)
-    if unknown_keys := sorted(values.keys() - Profile.model_fields.keys()):
-        suggestion = suggest(unknown_keys[0], ["nodes", *Profile.model_fields])
-        raise _key_error(path, f"{key}.{unknown_keys[0]}", f"unknown key; {suggestion}")
-    nodes = _parse_nodes(path, f"{key}.nodes", host_list)
+    _reject_unknown_keys(path, key, values, ["nodes", *Profile.model_fields])
+    nodes = _parse_nodes(path, f"{key}.nodes", values.pop("nodes", None))
     return _make_group(name, nodes, _merge(common, _normalise_profile(path, key, values)))
 
 
@@ -201,9 +196,13 @@ def _require_table(path: Path, key: str, value: object) -> Values:
     return value
 
 
-def _key_error(path: Path, key: str, problem: str) -> PreflightError:
+def _key_error(path: Path | str, key: str, problem: str) -> PreflightError:
     return PreflightError(f"{path}: {clip(key)}: {problem}")
 
 
-def _unknown_key_error(source: str, key: str, suggestion: str) -> PreflightError:
-    return PreflightError(f"{source}: {key}: unknown key; {suggestion}")
+def _reject_unknown_keys(
+    source: Path | str, table: str, keys: Iterable[str], valid: Collection[str]
+) -> None:
+    for key in keys:
+        if key not in valid:
+            raise _key_error(source, f"{table}.{key}", f"unknown key; {suggest(key, valid)}")

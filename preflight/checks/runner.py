@@ -68,9 +68,9 @@ class Inspector:
         with self._running:
             facts = gather_facts(machine, profile, scripts, self.facts)
         self._last_run = facts, log
-        findings = run_checks(Node(facts, profile, self._recent_facts(facts)), areas)
-        findings = _with_recorded_findings(findings, machine, profile, areas)
         recent = self._recent_facts(facts)
+        findings = run_checks(Node(facts, profile, recent), areas)
+        findings = _with_recorded_findings(findings, machine, profile, areas)
         is_spaced = not recent or facts.sequence - recent[-1].sequence >= HISTORY_STEP_MICROSECONDS
         self.earlier = [*recent, facts] if is_spaced else recent
         return make_report(facts, self.name, findings).with_changes(

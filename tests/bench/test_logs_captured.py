@@ -7,19 +7,20 @@ import pytest
 from preflight.bench.logs import parse_log
 from preflight.model.units import GIB, MIB
 
-# Ranks, rows, the peak out of place and its size, and the printed average.
+# Ranks, rows, and the peak out of place with its size.
 COLLECTIVES = {
-    "rccl-allreduce-mi355x-1node": (8, 2, 406.76, 8 * GIB, 273.886),
-    "rccl-allreduce-mi355x-pollara-2node": (16, 2, 370.34, 16 * GIB, 135.701),
-    "nccl-5tests-10node-80gpu": (80, 10, 344.87, GIB, 265.631),
-    "nccl-allreduce-a100-old-layout": (8, 34, 235.26, 8 * GIB, 68.4048),
-    "nccl-k80-2node-unchecked": (2, 11, 0.63, 256 * MIB, 0.565546),
-    "nccl-allreduce-dgxa100-4node-error-column": (32, 13, 191.05, 4 * GIB, 113.289),
-    "nccl-allreduce-mpirun-tagged": (8, 32, 483.05, 16 * GIB, 156.742),
-    "nccl-allreduce-srun-labelled-p5": (16, 32, 487.09, 16 * GIB, None),
-    "nccl-h200-openmpi-warnings": (2, 24, 31.89, 8 * GIB, 15.5188),
-    "nccl-allgather-b200-2node": (16, 24, 261.57, 4 * GIB, 59.3638),
+    "rccl-allreduce-mi355x-1node": (8, 2, 406.76, 8 * GIB),
+    "rccl-allreduce-mi355x-pollara-2node": (16, 2, 370.34, 16 * GIB),
+    "nccl-5tests-10node-80gpu": (80, 10, 344.87, GIB),
+    "nccl-allreduce-a100-old-layout": (8, 34, 235.26, 8 * GIB),
+    "nccl-k80-2node-unchecked": (2, 11, 0.63, 256 * MIB),
+    "nccl-allreduce-dgxa100-4node-error-column": (32, 13, 191.05, 4 * GIB),
+    "nccl-allreduce-mpirun-tagged": (8, 32, 483.05, 16 * GIB),
+    "nccl-allreduce-srun-labelled-p5": (16, 32, 487.09, 16 * GIB),
+    "nccl-h200-openmpi-warnings": (2, 24, 31.89, 8 * GIB),
+    "nccl-allgather-b200-2node": (16, 24, 261.57, 4 * GIB),
 }
+CUT_SHORT = "nccl-allreduce-srun-labelled-p5"
 PERFTEST = {
     "loopback-8M": ("ok", 2, 24056.72 * MIB / 1e9, 8 * MIB),
     "completion-error": ("failed", 16, 381.41 / 8, 65536),
@@ -36,9 +37,9 @@ def parse_file(path):
 def test_collectives(captures, name):
     run = parse_file(captures / f"collectives/{name}.log")[0]
     peak = max(run.rows, key=lambda row: row.out_of_place)
-    seen = run.params["ranks"], len(run.rows), peak.out_of_place, peak.size, run.printed_average
+    seen = run.params["ranks"], len(run.rows), peak.out_of_place, peak.size
     assert seen == COLLECTIVES[name]
-    assert run.status == ("ok" if run.printed_average else "incomplete")
+    assert run.status == ("incomplete" if name == CUT_SHORT else "ok")
     assert run.tool.startswith(name[:4])
 
 

@@ -215,7 +215,7 @@ def test_a_checksum_fails_only_against_a_clear_majority(facts, digests, verdicts
 
 def make_monitor(node):
     node_inspector = make_inspector(node)
-    return LoadMonitor(node_inspector, node_inspector.inspect())
+    return LoadMonitor(node_inspector, node_inspector.inspect(), lambda facts: None)
 
 
 def gpu_statuses(monitor, was_loaded=True):

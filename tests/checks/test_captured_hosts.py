@@ -4,7 +4,7 @@ import pytest
 
 from preflight import check_node
 from preflight.checks.facts import gather_facts
-from preflight.checks.pcie.probe import ACS, probe_route
+from preflight.checks.pcie.probe import ACS, read_hop
 from preflight.checks.runner import Inspector
 from preflight.checks.snapshot import save_snapshot
 from preflight.machine import open_machine
@@ -76,7 +76,7 @@ def test_gpus_that_appear_as_numa_nodes_keep_their_memory_size(report):
 
 def test_links_are_read_in_an_older_kernels_format(machine):
     host = machine("sysfs/host-2socket-8accel-pcie-links")
-    hops = [probe_route(host, address).device for address in host.list_dir("/sys/bus/pci/devices")]
+    hops = [read_hop(host, address) for address in host.list_dir("/sys/bus/pci/devices")]
     assert sum(hop.width == 16 for hop in hops) == 24
     assert 8 in {hop.speed for hop in hops}
 
@@ -84,7 +84,7 @@ def test_links_are_read_in_an_older_kernels_format(machine):
 def test_memory_errors_and_a_link_below_its_limit_are_read(machine, report):
     assert gather_facts(machine(MIXED)).host.memory_controllers["mc0"].corrected == 1
     assert mentions(only_finding(report(MIXED), "host.ecc", "mc0").message, 5, "uncorrected")
-    hop = probe_route(machine(MIXED), "0000:01:00.0").device
+    hop = read_hop(machine(MIXED), "0000:01:00.0")
     assert (hop.speed, hop.max_speed) == (8, 16)
 
 
@@ -98,8 +98,6 @@ def test_injected_pcie_errors_and_cleared_acs_are_read(machine, report):
     faulty = report(FAULTY)
     assert problems(faulty)["pcie.aer", "0000:81:00.0"] == "warn"
     assert mentions(only_finding(faulty, "pcie.aer", "0000:43:00.0").message, "correctable")
-    assert probe_route(machine(FAULTY), "0000:80:02.0").device.fatal > 0
-    controls = [
-        probe_route(machine(FAULTY), f"0000:{bus}:00.0").device.controls for bus in (40, 80)
-    ]
+    assert read_hop(machine(FAULTY), "0000:80:02.0").fatal > 0
+    controls = [read_hop(machine(FAULTY), f"0000:{bus}:00.0").controls for bus in (40, 80)]
     assert [control[ACS] for control in controls] == [0x001D, 0]

@@ -5,7 +5,7 @@ import struct
 
 import pytest
 
-from preflight.checks.pcie.probe import ACS, ATS, probe_route
+from preflight.checks.pcie.probe import ACS, ATS, read_hop
 from preflight.machine import open_machine
 from preflight.simulate.node import (
     KERNEL_DEFAULT_ACS,
@@ -127,7 +127,7 @@ def test_only_the_heads_of_capabilities_are_read_from_config_space(node, monkeyp
     struct.pack_into("<IHH", config, 0x2A0, ACS, 0x1F, KERNEL_DEFAULT_ACS)
     write_files(node, GPU_PORT, config=bytes(config))
     machine = open_machine(node.root)
-    assert probe_route(machine, GPU_PORT).device.controls == {ACS: KERNEL_DEFAULT_ACS}
+    assert read_hop(machine, GPU_PORT).controls == {ACS: KERNEL_DEFAULT_ACS}
     path = f"/sys/bus/pci/devices/{GPU_PORT}/config"
     assert machine.read_bytes(path).count(0xAA) == 4
 

@@ -25,7 +25,7 @@ _SECTION_ORDER = [*_SECTIONS, "rows", "end"]
 _SECTION = re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in _SECTIONS.items()))
 _RANK = re.compile(r"#\s*Rank +(\d+) .*?\bon +(\S+) +device +\d+ +\[[^\]]*\](.*)")
 _BOUNDS = re.compile(r"Out of bounds values\s*:\s*(\d{1,18})")
-_AVERAGE = re.compile(rf"Avg bus bandwidth\s*:\s*({NUMBER})?")
+_AVERAGE = re.compile(r"Avg bus bandwidth\s*:")
 _FAILURE = re.compile(r"Test (?:NCCL|RCCL|CUDA|HIP) failure|Test timeout|number of requested GPUs")
 _CRASH = re.compile(
     r"Test failure|Segmentation fault|Memory access fault|core dumped|exited on signal"
@@ -137,7 +137,6 @@ class _PartialRun:
     in_place: bool = True
     wrong: int = 0
     summaries: int = 0
-    average: float | None = None
     failure: str = ""
 
     @property
@@ -208,8 +207,8 @@ def _split_runs(lines: Iterable[str]) -> list[_PartialRun]:
             run.summaries += 1
             if run.summaries > 1 and runs[:-1] and not runs[-2].has_ended:
                 raise InterleavedError(number)
-        elif average := _AVERAGE.search(line):
-            enter("end", may_repeat=True).average = float(average[1]) if average[1] else None
+        elif _AVERAGE.search(line):
+            enter("end", may_repeat=True)
         elif (program := _PROGRAM.search(line)) and "concluded" not in line:
             announced = normalise_collective(program[1])  # a script's echo of the next command
         elif program:
@@ -254,7 +253,6 @@ def _to_logged_run(run: _PartialRun, tool: str, named_by_file: str | None) -> Lo
         spans_nodes=len(hosts) > 1 if hosts else ranks > TYPICAL_RANKS_PER_NODE,
         gpu_model=clip(" + ".join(sorted({gpu for _, gpu in run.ranks.values()}))) or None,
         version=run.version,
-        printed_average=run.average,
         has_wrong_values=is_wrong,
     )
 

@@ -57,7 +57,6 @@ class LoggedRun:
     spans_nodes: bool = False  # for perftest, only that its two ends have different addresses
     gpu_model: str | None = None
     version: str | None = None
-    printed_average: float | None = None
     has_wrong_values: bool = False
     connection: frozenset[str] = frozenset()  # the same in the logs of a server and its client
 

@@ -2,7 +2,6 @@
 
 import re
 import struct
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -134,28 +133,36 @@ def probe_routes(
     machine: Machine, gpus: list[str], nics: list[str | None]
 ) -> dict[str, Reading[Route]]:
     """Read the route to each of these addresses. A NIC that is not on the bus has None."""
+    # A GPU and its NIC share bridges, which are read once.
+    cached_hop = cache(partial(read_hop, machine))
 
-    @cache  # a GPU and its NIC share bridges
-    def read_hop(hop: str) -> Hop:
-        # Reading config space wakes a sleeping device, so do it only where ACS can matter.
-        return _read_hop(machine, hop, with_config=bool(gpus and nics) and hop not in gpus)
+    def read_route(address: str) -> Route:
+        *above, _ = need(machine.resolve(f"{PCI_DEVICES}/{address}")).split("/")
+        hops = (*filter(ADDRESS.fullmatch, above), address)
+        return Route(
+            root_complex=next((part for part in above if re.match(r"pci\w+:", part)), ""),
+            # Reading config space wakes a sleeping device, so do it only where ACS can matter.
+            hops=[cached_hop(hop, bool(gpus and nics) and hop not in gpus) for hop in hops],
+            iommu_mode=machine.defer(machine.text, f"{PCI_DEVICES}/{address}/iommu_group/type"),
+        )
 
-    return machine.probe_state.watchdog.probe_each(
-        dict.fromkeys(filter(None, [*gpus, *nics])),
-        lambda address: probe_route(machine, address, read_hop),
-    )
+    addresses = dict.fromkeys(filter(None, [*gpus, *nics]))
+    return machine.probe_state.watchdog.probe_each(addresses, read_route)
 
 
-def probe_route(
-    machine: Machine, address: str, read_hop: Callable[[str], Hop] | None = None
-) -> Route:
-    """Read the route to one device."""
-    *above, _ = need(machine.resolve(f"{PCI_DEVICES}/{address}")).split("/")
-    hops = (*filter(ADDRESS.fullmatch, above), address)
-    return Route(
-        root_complex=next((part for part in above if re.match(r"pci\w+:", part)), ""),
-        hops=list(map(read_hop or partial(_read_hop, machine), hops)),
-        iommu_mode=machine.defer(machine.text, f"{PCI_DEVICES}/{address}/iommu_group/type"),
+def read_hop(machine: Machine, address: str, with_config: bool = True) -> Hop:
+    """Read the link and error counters of one PCI function, and optionally its config space."""
+    path, defer, read = f"{PCI_DEVICES}/{address}", machine.defer, machine.read
+    return Hop(
+        address=address,
+        speed=defer(read, f"{path}/current_link_speed", _parse_speed),
+        max_speed=defer(read, f"{path}/max_link_speed", _parse_speed),
+        width=defer(read, f"{path}/current_link_width", _parse_width),
+        max_width=defer(read, f"{path}/max_link_width", _parse_width),
+        correctable=defer(read, f"{path}/aer_dev_correctable", _parse_aer_total),
+        nonfatal=defer(read, f"{path}/aer_dev_nonfatal", _parse_aer_total),
+        fatal=defer(read, f"{path}/aer_dev_fatal", _parse_aer_total),
+        controls=defer(_read_controls, machine, f"{path}/config") if with_config else NOT_READ,
     )
 
 
@@ -180,21 +187,6 @@ def _parse_id(text: str) -> int:
     if not re.fullmatch(r"0x([0-9a-f]{4}|[0-9a-f]{6})", text):
         raise ValueError(text)
     return int(text, 16)
-
-
-def _read_hop(machine: Machine, address: str, with_config: bool = True) -> Hop:
-    path, defer, read = f"{PCI_DEVICES}/{address}", machine.defer, machine.read
-    return Hop(
-        address=address,
-        speed=defer(read, f"{path}/current_link_speed", _parse_speed),
-        max_speed=defer(read, f"{path}/max_link_speed", _parse_speed),
-        width=defer(read, f"{path}/current_link_width", _parse_width),
-        max_width=defer(read, f"{path}/max_link_width", _parse_width),
-        correctable=defer(read, f"{path}/aer_dev_correctable", _parse_aer_total),
-        nonfatal=defer(read, f"{path}/aer_dev_nonfatal", _parse_aer_total),
-        fatal=defer(read, f"{path}/aer_dev_fatal", _parse_aer_total),
-        controls=defer(_read_controls, machine, f"{path}/config") if with_config else NOT_READ,
-    )
 
 
 def _parse_speed(text: str) -> float:
