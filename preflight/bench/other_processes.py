@@ -41,8 +41,8 @@ class OtherProcesses:
         self._earlier = set(running_holders(before, gpus))
         self._ours: set[int] = set()  # remembered, since one that is exiting has lost its parent
 
-    def look(self, facts: Facts) -> None:
-        """Look at the processes that were on the GPUs when these facts were read."""
+    def observe(self, facts: Facts) -> None:
+        """Record any process that is not ours, of those on the GPUs when these facts were read."""
         holders = running_holders(facts, self._gpus)
         for pid in sorted(holders.keys() - self._ours):
             is_ours = False if pid in self._earlier else self._is_ours(pid)

@@ -47,7 +47,7 @@ def combine(outcomes: Iterable[Outcome]) -> Outcome:
     )
 
 
-def one_for_each_part(outcome: Outcome) -> Outcome:
+def merge_findings_by_part(outcome: Outcome) -> Outcome:
     """Merge the findings about each part of one benchmark: the worst, with all their messages."""
     by_part = defaultdict(list)
     for finding in outcome.findings:

@@ -64,7 +64,7 @@ def benchmark_node(
     run = BenchRun(facts, make_plan(facts, request), settings.bench_python, deadline, cancel)
     plan = _plan_for_allocation(run, request) if request.allocated_only else run.plan
     others = OtherProcesses(open_machine(inspector.root), plan.gpus, facts)
-    others.look(facts)
+    others.observe(facts)
 
     def on_step(step: Step) -> None:
         others.max_workers = len(plan.gpus) if step.spec.function else math.inf
@@ -72,7 +72,7 @@ def benchmark_node(
         progress(step.name, sum(seconds[: plan.steps.index(step)]) / (sum(seconds) or 1))
 
     run = replace(run, plan=plan, on_step=on_step)
-    monitor = LoadMonitor(inspector, before, others.look)
+    monitor = LoadMonitor(inspector, before, others.observe)
     with monitor.polling() if plan.gpus else nullcontext():
         outcome = combine(_run_steps(run, Node(facts, inspector.profile), settings))
     is_monitored = plan.gpus and not cancel.is_set()

@@ -15,7 +15,7 @@ from preflight.bench.outcome import (
     REBOOT_AND_RETEST,
     Outcome,
     combine,
-    one_for_each_part,
+    merge_findings_by_part,
     unfinished,
     unknown,
 )
@@ -125,7 +125,7 @@ def evaluate_step(step: Step, run: WorkerRun, facts: Facts, plan: Plan) -> Outco
         evaluate_checksums(step, run, facts, plan.gpus),
         Outcome([evaluate_memory(result, facts) for result in run.all("memory_tested", step.name)]),
     ]
-    return one_for_each_part(combine(outcomes))
+    return merge_findings_by_part(combine(outcomes))
 
 
 def _run_worker(bench: BenchRun, steps: Sequence[Step], run: WorkerRun) -> Failure:

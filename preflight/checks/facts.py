@@ -129,7 +129,7 @@ def gather_facts(
     """Run every probe, each under a deadline, and return what they read.
 
     Probes run in parallel, in stages, because some need the results of others. Given the
-    `last` facts of this boot, the kernel log is read on from where it ended. A recheck, which runs
+    `last` facts of this boot, only new kernel log records are read. A recheck, which runs
     no commands, also takes from them what is fixed and costly to read, such as the CPU's model.
     """
     time, sequence = machine.now(), machine.sequence()

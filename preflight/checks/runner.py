@@ -123,7 +123,7 @@ def dump_profile(profile: Profile) -> dict[str, Any]:
 def _with_recorded_findings(
     findings: list[Finding], machine: Machine, profile: Profile, areas: Collection[str]
 ) -> list[Finding]:
-    """Put in the findings that a snapshot's files alone do not give. They hold for its profile."""
+    """Substitute the findings that a snapshot recorded, if it is checked with its own profile."""
     manifest = machine.manifest
     if not (manifest and manifest.findings) or manifest.profile != dump_profile(profile):
         return findings

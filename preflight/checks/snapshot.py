@@ -38,8 +38,9 @@ def save_snapshot(
     `faults` are what it is taken for, which the checks may not show, as with a slow part.
     """
     inspector = copy(inspector)
-    # What is known to hang is not waited for again, but a counter that was refused is tried.
-    recorder = Recorder(open_machine(inspector.root, replace(inspector.probe_state, refusals={})))
+    # What is known to hang is not waited for again, but a counter that failed is retried.
+    probe_state = replace(inspector.probe_state, failed_reads={})
+    recorder = Recorder(open_machine(inspector.root, probe_state))
     report = inspector.inspect(machine=recorder)
     facts = inspector.facts
     assert facts
@@ -79,7 +80,7 @@ def save_snapshot(
 
 
 def _findings_not_replayed(report: Report, replayed: Report) -> dict[str, list[Finding]]:
-    """Return the findings of each check that gives others from the snapshot's files alone.
+    """Return the findings of each check whose result differs when the snapshot is replayed.
 
     One run's files cannot show a rate, how long a reset has lasted, a line that the kernel has
     since overwritten, or a probe that ran out of time.

@@ -33,8 +33,8 @@ class ProbeState:
 
     watchdog: Watchdog = field(default_factory=Watchdog)
     commands: CommandRunner = field(default_factory=CommandRunner)
-    # By path, when a counter that its driver refused may be read again, and the error.
-    refusals: dict[str, tuple[float, Gap]] = field(default_factory=dict)
+    # By path, when to retry a counter that could not be read, and its error.
+    failed_reads: dict[str, tuple[float, Gap]] = field(default_factory=dict)
 
 
 class Machine(ABC):

@@ -17,14 +17,14 @@ T = TypeVar("T")
 
 
 class KernelLogReader:
-    """Keeps /dev/kmsg open, and reads on from where it ended. Each record costs a system call."""
+    """Keeps /dev/kmsg open, and reads only the new records. Each costs a system call."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._descriptor: int | None = None
         self._text = ""
 
-    def read_on(self, path: str) -> Gap | None:
+    def read_new_records(self, path: str) -> Gap | None:
         """Add the records that were logged since the last read. Return the gap if that fails."""
         with self._lock:
             if self._descriptor is None:
@@ -60,7 +60,7 @@ class LiveMachine(Machine):
         if path != KERNEL_LOG:
             return super().excerpt(path, keep)
         # Only the read has a deadline. Filtering a long log on a busy machine is slow, not hung.
-        gap = self.probe_state.watchdog.read(path, self._log.read_on)
+        gap = self.probe_state.watchdog.read(path, self._log.read_new_records)
         return self._log.excerpt(path, keep) if gap is None else gap
 
     def list_dir(self, path: str) -> Reading[list[str]]:

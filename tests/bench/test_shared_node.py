@@ -38,7 +38,7 @@ def watch(node, slots=(0, 1)):
 
 
 def is_disturbed(others, node):
-    others.look(read(node))
+    others.observe(read(node))
     hang = unfinished("bench.gemm", "it hung", REBOOT_AND_RETEST)
     return others.invalidate(Outcome([hang])).findings[0].code == "inconclusive"
 

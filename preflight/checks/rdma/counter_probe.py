@@ -43,12 +43,12 @@ def parse_count(text: str) -> int:
 
 def read_counter(machine: Machine, path: str) -> Reading[int]:
     """Read a counter. After an error it is not retried for a while, as each try may be logged."""
-    refusals = machine.probe_state.refusals
-    if path in refusals and machine.sequence() < refusals[path][0]:
-        return refusals[path][1]
+    failed_reads = machine.probe_state.failed_reads
+    if path in failed_reads and machine.sequence() < failed_reads[path][0]:
+        return failed_reads[path][1]
     if isinstance(data := machine.read_bytes(path), Gap):
         if data.kind == "unreadable":
-            refusals[path] = machine.sequence() + RETRY_MICROSECONDS, data
+            failed_reads[path] = machine.sequence() + RETRY_MICROSECONDS, data
         return data
     if data.startswith(b"N/A"):
         fix = "List this device in rdma.ignore, or turn the check off in a profile."

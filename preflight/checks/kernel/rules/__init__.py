@@ -47,7 +47,7 @@ PROCESS = r"pid=[^,]*, (?:name=.{0,15}, )?|\(pid \d+\): ?|\[pid:\d+\]|(?<=INFO: 
 _NO_PROCESS = r"(?!\b(?:[Pp]roc(?:ess)?|[Cc]omm|pid|PID|task|thread|client|name)\b)"
 ERROR_WORD = r"(?:[Ff]ail|ERROR|[Ee]rror|timeout|timed out|[Uu]nable|\bhang|stuck)"
 FRAGMENTS = {
-    "complaint": ERROR_WORD,
+    "error_word": ERROR_WORD,
     "pci": r"(?P<part>[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}(?:\.[0-7])?)",
     "process": f"(?:{PROCESS})?",
     "text": f"(?:{_NO_PROCESS}.){{1,160}}",  # up to whatever introduces a process's name
