@@ -1,13 +1,13 @@
 """Renders templates and errors as pages, with the headers that every page needs."""
 
 import hashlib
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from email.utils import formatdate
-from typing import Any, NamedTuple, TypeVar
-from urllib.parse import quote, unquote
+from typing import Annotated, Any, NamedTuple, TypeVar
+from urllib.parse import quote, unquote, urlencode
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import HTMLResponse, RedirectResponse
 from fastapi.routing import APIRoute
@@ -32,8 +32,8 @@ PAGE_HEADERS = {
 OUTCOME_SECONDS = 60
 MAX_OUTCOME = 400  # characters; a cookie holds 4 kB
 
-
 Function = TypeVar("Function", bound=Callable[..., Response])
+Offset = Annotated[int, Query(ge=0, lt=2**31)]  # of a page in a list
 
 
 def render(viewer: Viewer, template: str, status: int = 200, **values: Any) -> Response:
@@ -73,10 +73,30 @@ def redirect(viewer: Viewer, path: str, outcome: str = "", has_effect: bool = Tr
     response = RedirectResponse(viewer.root + path, 303, PAGE_HEADERS)
     if outcome:
         message = outcome[:MAX_OUTCOME]
-        told = ShownOutcome(message=message, has_effect=has_effect, time=viewer.fleet.clock())
-        value = quote(told.model_dump_json())
+        shown = ShownOutcome(message=message, has_effect=has_effect, time=viewer.fleet.clock())
+        value = quote(shown.model_dump_json())
         response.set_cookie(_outcome_cookie(viewer.request), value, OUTCOME_SECONDS, httponly=True)
     return response
+
+
+class Page(NamedTuple):
+    """One page of a list. The macro `pager` links to the pages around it."""
+
+    rows: Any  # a list, or an array
+    start: int
+    size: int
+    total: int
+
+
+def paginate(items: Any, start: int, size: int) -> Page:
+    """Return the page at an offset, or the first one if the list has since become shorter."""
+    start = start if start < len(items) else 0
+    return Page(items[start : start + size], start, size, len(items))
+
+
+def query_string(fields: Mapping[str, object]) -> str:
+    """Return a link's query, with its `?` and without the fields that are empty or 0."""
+    return "?" + urlencode({name: value for name, value in fields.items() if value})
 
 
 class ShownOutcome(Record):

@@ -285,7 +285,7 @@ def test_markup_in_a_run_is_escaped(server):
 def test_lists_come_in_pages(server):
     runs = [post(server, run_json("n[1-2]", rails="ib0")) for _ in range(fabric_view.PAGE_SIZE)]
     post(server, run_json("n[1-6]"))
-    older = section(server, "runs", link(section(server, "runs"), "Earlier runs"))
+    older = section(server, "runs", link(section(server, "runs"), "Next"))
     assert [run for run in runs if run in older] == runs[:1]
     assert in_order(
         page_text(section(server, "map", link(section(server, "map"), "Next"))), 11, 15, 15

@@ -119,11 +119,12 @@ def test_lists_are_paged_and_an_unchanged_page_is_identical(site, page, monkeypa
     assert browser.get("/stragglers").text == page.text
     monkeypatch.setattr(stragglers, "NODES_PER_PAGE", 1)
     monkeypatch.setattr(stragglers, "COHORTS_PER_PAGE", 3)
-    last = browser.get("/stragglers", params={"page": 99, "metrics": 2, "curve": "gone"})
+    last = browser.get("/stragglers", params={"slow": 5, "metrics": 3, "curve": "gone"})
     assert mentions(page_text(last), "6 of 6")
     assert ["nodes/n03?" in response.text for response in (page, last)] == [True, False]
     assert sum(name.startswith("spread") for name in charts(last)) == 1
-    assert browser.get("/stragglers", params={"page": 0}).status_code == 422
+    assert browser.get("/stragglers", params={"slow": -1}).status_code == 422
+    assert "nodes/n03?" in browser.get("/stragglers", params={"slow": 99, "metrics": 3}).text
 
 
 def test_the_headline_tells_too_few_peers_from_no_slow_node(tmp_path):

@@ -6,7 +6,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Annotated, Literal, NamedTuple
-from urllib.parse import urlencode
 
 from fastapi import Query, Response
 
@@ -19,7 +18,7 @@ from preflight.model.units import format_duration
 from preflight.policy.drain_state import REASON_PREFIX
 from preflight.policy.enforcement import METRICS, known_checks
 from preflight.policy.verdict import NodeVerdict
-from preflight_dashboard.rendering import PageRouter, render
+from preflight_dashboard.rendering import PageRouter, query_string, render
 from preflight_dashboard.session import TheViewer
 from preflight_server.features.comparisons import load_straggler_analysis
 from preflight_server.features.nodes import (
@@ -70,8 +69,7 @@ class FleetFilter(Record):
 
     def link(self, **changes: str) -> str:
         """Return the query string of this filter with some fields changed."""
-        fields = self.model_dump() | changes
-        return "?" + urlencode({name: value for name, value in fields.items() if value})
+        return query_string(self.model_dump() | changes)
 
     def names_a_check(self) -> bool:
         """Return whether `check` could match anything, so that a typo is not taken for health."""

@@ -1,19 +1,16 @@
 """The Stragglers page: the slow nodes, and each benchmark's distribution across the fleet."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Annotated, Generic, NamedTuple, TypeVar
-from urllib.parse import urlencode
+from typing import NamedTuple
 
-from fastapi import Query, Response
+from fastapi import Response
 
 from preflight.model import hostlist
 from preflight.model.comparisons import Straggler
 from preflight_dashboard import charts
 from preflight_dashboard.charts import Figure, Mark
-from preflight_dashboard.rendering import PageRouter, render
+from preflight_dashboard.rendering import Offset, PageRouter, paginate, query_string, render
 from preflight_dashboard.session import TheViewer
 from preflight_server.features import comparisons
 from preflight_server.features.comparisons import CohortResult
@@ -24,27 +21,7 @@ MAX_NODES_PER_CARD = 8
 MAX_ALERTS = 20
 MAX_UNCOUNTED_PER_NODE = 4
 
-T = TypeVar("T")
-PageNumber = Annotated[int, Query(ge=1)]
-
 router = PageRouter("Health")
-
-
-@dataclass(frozen=True)
-class Page(Generic[T]):
-    """One page of a list."""
-
-    items: Sequence[T]
-    number: int
-    last: int
-    total: int
-
-
-def _paginate(items: Sequence[T], number: int, size: int) -> Page[T]:
-    """Return one page. A list can shrink meanwhile, so a page past its end gives the last."""
-    last = max(math.ceil(len(items) / size), 1)
-    number = min(number, last)
-    return Page(items[(number - 1) * size : number * size], number, last, len(items))
 
 
 class SlowNode(NamedTuple):
@@ -68,52 +45,44 @@ class CohortCard(NamedTuple):
 
 @router.page("/stragglers", "Stragglers", order=20)
 def stragglers_page(
-    viewer: TheViewer,
-    page: PageNumber = 1,
-    metrics: PageNumber = 1,
-    runs: PageNumber = 1,
-    curve: str = "",
+    viewer: TheViewer, slow: Offset = 0, metrics: Offset = 0, runs: Offset = 0, curve: str = ""
 ) -> Response:
-    """Show the stragglers. `curve` is a cohort, and the other parameters are page numbers."""
+    """Show the stragglers. `curve` is a cohort, and the other parameters are offsets in lists."""
     results = sorted(comparisons.load_cohort_results(viewer.fleet), key=_cohort_order)
-    compared = _paginate(list(filter(_has_enough_peers, results)), metrics, COHORTS_PER_PAGE)
+    compared = paginate(list(filter(_has_enough_peers, results)), metrics, COHORTS_PER_PAGE)
     uncompared = [result for result in results if not _has_enough_peers(result)]
-    shown = [*compared.items, *uncompared[:COHORTS_PER_PAGE]]
+    shown = [*compared.rows, *uncompared[:COHORTS_PER_PAGE]]
     sweep_cohorts = comparisons.cohorts_with_sweeps(viewer.fleet, shown)
     # The cohort that `curve` names, or else the first.
     chosen = min(sweep_cohorts, key=lambda result: result.cohort.id != curve, default=None)
     sweep = comparisons.load_sweep(viewer.fleet, chosen) if chosen else None
-    slow, alerts = _slow_nodes(results), comparisons.load_fabric_alerts(viewer.fleet)
+    alerts = comparisons.load_fabric_alerts(viewer.fleet)
     alerts += [alert for result in results for alert in result.alerts]
     left_out = comparisons.load_left_out(viewer.fleet)
-    uncounted = _paginate(left_out.uncounted, runs, NODES_PER_PAGE)
-    query = {"page": page, "metrics": metrics, "runs": runs, "curve": curve}
+    uncounted = paginate(left_out.uncounted, runs, NODES_PER_PAGE)
+    query = {"slow": slow, "metrics": metrics, "runs": runs, "curve": curve}
     return render(
         viewer,
         "stragglers.html",
-        slow=_paginate(slow, page, NODES_PER_PAGE),
+        slow=paginate(_slow_nodes(results), slow, NODES_PER_PAGE),
         alerts=alerts[:MAX_ALERTS],
         more_alerts=len(alerts[MAX_ALERTS:]),
         fabric_nodes=hostlist.fold(left_out.fabric),
         uncounted=uncounted,
         uncounted_results=[
-            comparisons.load_uncounted_results(viewer.fleet, name) for name in uncounted.items
+            comparisons.load_uncounted_results(viewer.fleet, name) for name in uncounted.rows
         ],
         max_per_node=MAX_UNCOUNTED_PER_NODE,
         compared=compared,
-        cards=[_cohort_card(result) for result in compared.items],
+        cards=[_cohort_card(result) for result in compared.rows],
         uncompared=uncompared[:COHORTS_PER_PAGE],
         more_uncompared=len(uncompared[COHORTS_PER_PAGE:]),
         sweep_cohorts=sweep_cohorts,
         sweep_result=chosen,
         sweep=sweep,
         curves=chosen and sweep and charts.curves(chosen, sweep),
-        link=lambda **changes: _link(query | changes),
+        link=lambda changes: query_string(query | changes),
     )
-
-
-def _link(query: dict[str, int | str]) -> str:
-    return "?" + urlencode({name: value for name, value in query.items() if value not in (1, "")})
 
 
 def _has_enough_peers(result: CohortResult) -> bool:
@@ -140,8 +109,8 @@ def _slow_nodes(results: Sequence[CohortResult]) -> list[SlowNode]:
         worst, worst_cohort = min(entries, key=lambda entry: _straggler_order(entry[0]))
         more_parts = sum(cohort == worst_cohort for _, cohort in entries) - 1
         other_metrics = sorted({straggler.metric for straggler, _ in entries} - {worst.metric})
-        is_own_loss = all(straggler.reference == "history" for straggler, _ in entries)
-        nodes.append(SlowNode(worst, worst_cohort, more_parts, other_metrics, is_own_loss))
+        by_baseline = all(straggler.reference == "history" for straggler, _ in entries)
+        nodes.append(SlowNode(worst, worst_cohort, more_parts, other_metrics, by_baseline))
     return sorted(nodes, key=lambda node: _straggler_order(node.worst))
 
 

@@ -2,10 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Mapping
 from functools import lru_cache
-from typing import Annotated, Any, NamedTuple
-from urllib.parse import urlencode
+from typing import Annotated, NamedTuple
 from uuid import UUID
 
 import numpy as np
@@ -25,21 +24,20 @@ from preflight_dashboard.pages.fabric.pairs import (
     to_pairs,
     worst_first,
 )
-from preflight_dashboard.rendering import PageRouter, render
+from preflight_dashboard.rendering import Offset, PageRouter, paginate, query_string, render
 from preflight_dashboard.session import MAX_QUERY_LENGTH, TheViewer
 from preflight_server.features import fabric
-from preflight_server.features.fabric import Grade, GradedRun, Tests
+from preflight_server.features.fabric import Grade, GradedRun
 from preflight_server.http.auth import FleetDep
-from preflight_server.http.routing import PageCursor
 
 CACHED_VIEWS = 32
+MAX_RUNS = 100_000
 PAGE_SIZE = 10
 RUN_NOT_FOUND = "No fabric run has that id. Runs are deleted once they are older than keep_days."
 
 
 NameParameter = Annotated[str, Query(max_length=256)]
 StrippedName = Annotated[str, Query(max_length=MAX_QUERY_LENGTH), AfterValidator(str.strip)]
-Offset = Annotated[int, Query(ge=0, lt=2**31)]
 
 router = PageRouter("Health")
 
@@ -50,24 +48,15 @@ class RunQuery(NamedTuple):
     rail: NameParameter = ""
     at: StrippedName = ""  # the nodes or the leaf switch that the map is centred on
     span: NameParameter = ""  # or a range of nodes by position, such as 65-128
+    alerts: Offset = 0
     cases: Offset = 0
     untested: Offset = 0
     pairs: Offset = 0
+    runs: Offset = 0
 
-    def link(self, **changes: str | int) -> str:
+    def link(self, changes: Mapping[str, object]) -> str:
         """Return the query string with some fields changed."""
-        values = {name: value for name, value in (self._asdict() | changes).items() if value}
-        return f"?{urlencode(values)}" if values else ""
-
-
-class Page(NamedTuple):
-    """One page of a list."""
-
-    rows: list[Any]
-    start: int
-    stop: int
-    total: int
-    previous: int | None
+        return query_string(self._asdict() | dict(changes)).rstrip("?")
 
 
 class RailRow(NamedTuple):
@@ -79,33 +68,20 @@ class RailRow(NamedTuple):
     is_slow_throughout: bool  # slower than the other rails, so none of its own pairs stands out
 
 
-TheQuery = Annotated[RunQuery, Depends()]
-
-
 @router.page("/fabric", "Fabric", order=30)
-def latest_run_page(
-    viewer: TheViewer, query: TheQuery, before: PageCursor = None, alerts: Offset = 0
-) -> Response:
-    """Show the latest run."""
-    return run_page(viewer, None, query, before, alerts)
-
-
 @router.get("/fabric/{run}")
 def run_page(
-    viewer: TheViewer,
-    run: UUID | None,
-    query: TheQuery,
-    before: PageCursor = None,
-    alerts: Offset = 0,
+    viewer: TheViewer, query: Annotated[RunQuery, Depends()], run: UUID | None = None
 ) -> Response:
-    """Show the run with this id, or else the latest."""
+    """Show the run with this id, or else the latest, for which real runs come first."""
     fleet = viewer.fleet
-    runs = fabric.list_fabric_runs(fleet, PAGE_SIZE, before)
-    latest = fabric.load_latest_run(fleet)
-    summary = fabric.load_run_summary(fleet, run) if run else latest
+    runs = fabric.list_fabric_runs(fleet, MAX_RUNS).runs
+    latest = min(runs, key=lambda each: each.simulated, default=None)
+    summary = next((each for each in runs if each.id == run), None) if run else latest
     if run and summary is None:
         raise HTTPException(404, RUN_NOT_FOUND)
     blamed = hostlist.expand(summary.blocked) if summary and summary.blocked else ()
+    listed = paginate(runs, query.runs, PAGE_SIZE)
     return render(
         viewer,
         "fabric/page.html",
@@ -113,19 +89,10 @@ def run_page(
         latest=latest,
         view=summary and _build_view(fleet, summary, query),
         query=query,
-        alerts=_page(fabric.load_open_alerts(fleet), alerts),
+        alerts=paginate(fabric.load_open_alerts(fleet), query.alerts, PAGE_SIZE),
         other_faults=hostlist.fold(fabric.load_faulty_nodes(fleet).difference(blamed)),
-        runs=fabric.load_outcomes(fleet, runs.runs),
-        next_runs=runs.next,
-        before=before,
+        runs=listed._replace(rows=fabric.load_outcomes(fleet, listed.rows)),
     )
-
-
-def _page(items: list[Any] | Tests, start: int, convert: Callable[[Any], list[Any]] = list) -> Page:
-    """Convert the page that starts at an offset, or the first page if the list is shorter."""
-    start = start if start < len(items) else 0
-    stop, previous = min(start + PAGE_SIZE, len(items)), max(start - PAGE_SIZE, 0)
-    return Page(convert(items[start:stop]), start, stop, len(items), previous if start else None)
 
 
 @lru_cache(CACHED_VIEWS)
@@ -136,15 +103,13 @@ def _build_view(fleet: FleetDep, summary: FabricRunSummary, query: RunQuery) -> 
     verdict = run.verdict
     suspects = [(culprit, True) for culprit in verdict.culprits]
     suspects += [(culprit, False) for culprit in verdict.inconclusive]
-    rails = _rail_rows(run)
+    cases, rails = paginate(suspects, query.cases, PAGE_SIZE), _rail_rows(run)
     return {
         "verdict": verdict,
         "nodes": len(run.nodes),
         "is_regraded": run.is_regraded,
-        "cases": _page(
-            suspects, query.cases, lambda rows: [gather_evidence(run, *row) for row in rows]
-        ),
-        "untested": _page(_untested_by_reason(verdict), query.untested),
+        "cases": cases._replace(rows=[gather_evidence(run, *row) for row in cases.rows]),
+        "untested": paginate(_untested_by_reason(verdict), query.untested, PAGE_SIZE),
         "rails": rails,
         "rail": _rail_view(run, _choose_rail(rails, query.rail), query) if rails else None,
     }
@@ -196,13 +161,14 @@ def _rail_view(run: GradedRun, rail: int, query: RunQuery) -> dict[str, object]:
     if query.at and not error:
         scope = hostlist.fold(chosen) or query.at
         listed = tests_involving(tests, [run.indexes[name] for name in chosen]) if chosen else tests
+    pairs = paginate(worst_first(listed), query.pairs, PAGE_SIZE)
     return {
         "name": run.verdict.rails[rail].name,
         "error": error,
         "chosen": chosen,
         "scope": scope,  # the nodes that the map covers; empty for the whole run
         "map": build_heat_map(run, tests, span),
-        "pairs": _page(worst_first(listed), query.pairs, lambda rows: to_pairs(run, rows)),
+        "pairs": pairs._replace(rows=to_pairs(run, pairs.rows)),
     }
 
 
