@@ -222,7 +222,7 @@ class ForkServer:
         elif self.no_torch:
             cause, advice = self.no_torch, INSTALL_TORCH
         else:
-            detail = clip(self._last_line) or f"exit code {ending.exit_code}"
+            detail = clip(self._last_line) or describe_exit(ending.exit_code or 0)
             cause, advice = f"{ENDED_EARLY} ({detail})", "check the kernel log"
         self._failure = WorkerError(cause, ending.how, advice)
         for listener in list(self._listeners.values()):

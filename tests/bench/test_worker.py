@@ -220,6 +220,14 @@ def test_a_crash_keeps_earlier_sizes_and_costs_no_other_benchmark(cpu_node):
 
 
 @pytest.mark.slow
+def test_a_fork_server_that_the_oom_killer_ends_asks_for_no_reboot(with_gpus):
+    oom_kill = after_each_call("torch.mm", "os.kill(os.getppid(), 9); time.sleep(600)")
+    report = bench(with_gpus(1), python_with(fake_gpus(0), oom_kill), only=["gemm"])
+    finding = only_finding(report, "bench.gemm", "node")
+    assert (finding.code, finding.action) == ("inconclusive", "inspect")
+
+
+@pytest.mark.slow
 def test_a_gpu_that_hangs_costs_neither_the_other_gpu_nor_later_benchmarks(with_gpus, monkeypatch):
     monkeypatch.setattr("preflight.bench.torch_engine.MAX_SILENCE_SECONDS", 8)
     hang = after_each_call("torch.mm", "if current[0] == 1: time.sleep(600)")
