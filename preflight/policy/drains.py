@@ -121,7 +121,7 @@ def decide(
     already seen the failures twice.
     """
     decision = DrainDecision(state, budget)
-    _DrainRules(name, assessment, settings, now, decision).apply(node, is_confirmed)
+    _DrainRules(name, assessment, settings, now, is_confirmed, decision).apply(node)
     if decision.budget:
         decision.budget = decision.budget.with_drain(name, decision.state.drain)
     return decision
@@ -170,6 +170,7 @@ class _DrainRules:
     assessment: Assessment
     settings: Settings
     now: float
+    is_confirmed: bool
     decision: DrainDecision
 
     @property
@@ -180,7 +181,7 @@ class _DrainRules:
     def _has_asked_to_benchmark(self) -> bool:
         return self.now < self.state.benchmark_until
 
-    def apply(self, in_scheduler: NodeInScheduler, is_confirmed: bool) -> None:
+    def apply(self, in_scheduler: NodeInScheduler) -> None:
         """Decide on the node, unless it is not Preflight's to drain."""
         node = None if isinstance(in_scheduler, str) else in_scheduler
         causes = self._find_causes(node)
@@ -204,7 +205,7 @@ class _DrainRules:
         elif self.state.maintenance_until > self.now:
             self._skip_drain(worst, "maintenance")
         else:
-            self._manage_drain(node, causes, is_confirmed)
+            self._manage_drain(node, causes)
 
     def _find_causes(self, node: SchedulerNode | None) -> list[Problem]:
         """Return what the node could be drained for, the most severe first."""
@@ -223,15 +224,13 @@ class _DrainRules:
             if cause.drain not in BENCHMARK_WAIT_SECONDS
         ]
 
-    def _manage_drain(
-        self, node: SchedulerNode | None, causes: list[Problem], is_confirmed: bool
-    ) -> None:
+    def _manage_drain(self, node: SchedulerNode | None, causes: list[Problem]) -> None:
         """Start, keep or end our own drain, where that changes nobody else's."""
         has_reported = self.assessment.reported_at is not None
         if node and node.is_drained and has_reported and not self.state.drain:
             self._adopt_drain(node.reason)
         worst = self.decision.cause
-        due = [cause for cause in causes if self._is_due(cause, node, is_confirmed)]
+        due = [cause for cause in causes if self._is_due(cause, node)]
         self.decision.cause = most_severe_cause(due, self.name, self.settings)
         # A hook may have logged a fault that is still debounced here. Keeping the obstacle keeps
         # that fault from being logged twice.
@@ -269,7 +268,7 @@ class _DrainRules:
         self._update_state(drain=drain)
         self._log("drained", f"adopted a drain that was not on record: {reason}")
 
-    def _is_due(self, cause: Problem, node: SchedulerNode | None, is_confirmed: bool) -> bool:
+    def _is_due(self, cause: Problem, node: SchedulerNode | None) -> bool:
         """Return whether to act on a cause now, rather than wait to see if it lasts."""
         state, drain = self.state, self.state.drain
         paused_until = max(
@@ -290,7 +289,7 @@ class _DrainRules:
             is_wanted = self._has_asked_to_benchmark or (is_in_gap and is_needed)
             return is_wanted and self.now >= paused_until
         failures = state.failures.get(cause.check)
-        if is_confirmed or cause.drain != "fault" or not cause.may_be_brief or not failures:
+        if self.is_confirmed or cause.drain != "fault" or not cause.may_be_brief or not failures:
             return True
         # A failure that outlasts `boot_grace` has lasted. During the other temporary drains, a
         # brief failure is debounced as usual.

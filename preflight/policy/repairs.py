@@ -60,18 +60,14 @@ class RepairDecision:
 
 
 def decide_repair(
-    name: str,
-    assessment: Assessment,
-    state: DrainState,
-    node: SchedulerNode | None,
-    context: RepairContext,
+    assessment: Assessment, state: DrainState, node: SchedulerNode | None, context: RepairContext
 ) -> RepairDecision:
     """Take a node's repair one step further. `node` is None if the scheduler was not read."""
     rules = _RepairRules(assessment, context, RepairDecision(state))
     if attempt := state.active_repair:
         rules.follow(attempt, node)
     else:
-        rules.try_start(name, node)
+        rules.try_start(node)
     return rules.decision
 
 
@@ -138,7 +134,7 @@ class _RepairRules:
     def state(self) -> DrainState:
         return self.decision.state
 
-    def try_start(self, name: str, node: SchedulerNode | None) -> None:
+    def try_start(self, node: SchedulerNode | None) -> None:
         """Start an attempt, if the node's fault calls for one and nothing stands in the way."""
         fault = fault_to_repair(self.assessment, self.context.settings)
         if fault is None or not self._is_called_for(fault):
@@ -146,7 +142,7 @@ class _RepairRules:
         elif obstacle := self._find_obstacle(fault):
             self._wait(obstacle, fault)
         elif fault.action not in RESTART_ACTIONS:
-            self._start(name, fault)
+            self._start(fault)
         elif node is None:
             self.decision.needs_node = True
         elif not (node.is_ours and node.is_responding):
@@ -154,13 +150,13 @@ class _RepairRules:
         elif not node.is_idle:
             self._wait("busy", fault)
         else:
-            self._start(name, fault)
+            self._start(fault)
 
     def follow(self, attempt: RepairAttempt, node: SchedulerNode | None) -> None:
         """Move an attempt on, if the node has restarted, its fault is back, or time has run out."""
         is_overdue = self.context.uptime > attempt.deadline
         if attempt.status == "testing":
-            if fault := self._find_survivor(attempt):
+            if fault := self._find_remaining_fault(attempt):
                 self.end(attempt, "failed", fault.summary)
             elif self._waits_only_for_operator():
                 self.end(attempt, "done", "the node passed, but only an operator can return it")
@@ -241,7 +237,7 @@ class _RepairRules:
             why_not = self.state.why_not_repaired
             self.decision.log.append(("repair", f"no {fault.action}: {why_not}"))
 
-    def _start(self, name: str, fault: Problem) -> None:
+    def _start(self, fault: Problem) -> None:
         """Order an attempt. Only the scheduler can say later whether an order has reached it.
 
         So the site's command counts as started from here on, and a crash never runs it twice.
@@ -251,8 +247,9 @@ class _RepairRules:
         seconds = settings.repair_command_timeout if is_command else 0
         if fault.action in ("reboot", "power-cycle"):
             seconds += settings.reboot_timeout
+        seed = f"{self.assessment.node} {now} {state.repairs}"
         attempt = self.decision.order = RepairAttempt(
-            id=hashlib.blake2b(f"{name} {now} {state.repairs}".encode(), digest_size=6).hexdigest(),
+            id=hashlib.blake2b(seed.encode(), digest_size=6).hexdigest(),
             action=fault.action,
             status="started" if is_command else "requested",
             started_at=now,
@@ -293,7 +290,7 @@ class _RepairRules:
             self.decision.state = self.state.with_changes(repairs=self.state.repairs[:-1])
             self.decision.log.append(("repair", f"{attempt}: never reached the scheduler"))
 
-    def _find_survivor(self, attempt: RepairAttempt) -> Problem | None:
+    def _find_remaining_fault(self, attempt: RepairAttempt) -> Problem | None:
         """Return a fault that has outlasted the restart, as opposed to one that awaits its test."""
         assessment, settings = self.assessment, self.context.settings
         if (assessment.reported_at or 0) < (attempt.restarted_at or 0) + settings.debounce:

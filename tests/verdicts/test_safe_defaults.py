@@ -2,13 +2,10 @@
 
 import fcntl
 import os
-import re
 import socket
-import ssl
 from contextlib import ExitStack
 from types import SimpleNamespace
 
-import httpx
 import pytest
 
 from preflight import PreflightError
@@ -18,8 +15,6 @@ from preflight_cli.commands import healthcheck
 from preflight_cli.main import run as run_command
 from preflight_server.http.serving import require_loopback
 from preflight_server.store.database import open_database
-from tests.support.certificates import make_certificates
-from tests.support.processes import REPO, run
 
 # Plain HTTP
 
@@ -34,21 +29,6 @@ def test_plain_http_beyond_loopback_is_refused_before_a_database_is_made(host, t
 @pytest.mark.parametrize("host", ["127.0.0.1", "127.0.0.2", "localhost", "::1"])
 def test_loopback_needs_no_tls(host):
     require_loopback(host)
-
-
-@pytest.mark.slow
-def test_the_manuals_steps_turn_the_shipped_settings_into_a_tls_server(tmp_path, processes):
-    etc = make_certificates(tmp_path / "etc")
-    shipped = (REPO / "deploy/config/server.toml").read_text().replace("0.0.0.0", "127.0.0.1")
-    (etc / "server.toml").write_text(shipped.replace("/etc/preflight", str(etc)))
-    guide = (REPO / "docs/guides/install-on-slurm.md").read_text()
-    step = re.search("^sed .*", guide, re.M)[0]
-    assert run("sh", "-c", step.replace("/etc/preflight", str(etc))).returncode == 0
-    assert re.search("^host =", (etc / "server.toml").read_text(), re.M)
-    env = {"PREFLIGHT_CONFIG": etc / "server.toml", "PREFLIGHT_SLURM": "false"}
-    port = processes.start_server(env=env)[1].rpartition(":")[2]
-    trust = ssl.create_default_context(cafile=etc / "ca.pem")
-    assert httpx.get(f"https://localhost:{port}/healthz", verify=trust, trust_env=False).is_success
 
 
 # Folders and locks

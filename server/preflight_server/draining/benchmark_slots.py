@@ -68,7 +68,7 @@ class DrainingSlots(BenchmarkSlots):
         with self._fleet.database.read() as connection:
             now = self._uptime(connection)
             is_renewal = benchmark_slots.has_slot(connection, request.name, now)
-            error = load_scheduler_error(connection, self._fleet.clock())
+            error = load_scheduler_error(self._fleet, connection)
             if isinstance(why_not := error or self._decide(connection, request, None), str):
                 return _refuse(why_not)
         if not (is_renewal or self._new_requests.acquire(blocking=False)):

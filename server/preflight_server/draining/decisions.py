@@ -60,6 +60,11 @@ class DrainTransaction:
             audit.append(self.connection, self.wall_time, kind, name, message, self.actor, action)
 
 
+def is_budget_tripped(connection: Connection) -> bool:
+    """Return whether the drain budget has tripped, which stops all draining."""
+    return singletons.load(connection, BUDGET_KEY, BudgetUsage).tripped_at is not None
+
+
 def load_budget(connection: Connection, settings: Settings, wall_time: float) -> DrainBudget:
     """Load the drain budget with the drains that count against it."""
     usage = singletons.load(connection, BUDGET_KEY, BudgetUsage)

@@ -29,11 +29,12 @@ def load_drain_page(fleet: Fleet, after: str, limit: int) -> DrainPage:
         budget = load_budget(connection, settings, wall_time)
         records = node_status.load_open_or_on_probation(connection, wall_time, after, limit + 1)
         listed = list(records.items())
-        error = scheduler_error(fleet, connection)
+        error = load_scheduler_error(fleet, connection)
+        enforcement = load_enforcement(connection, settings)
         alerts = fabric.load_alerts(connection, wall_time)
     statuses = (describe_drain(*node, wall_time, settings, error) for node in listed[:limit])
     return DrainPage(
-        **dict(load_enforcement(fleet)),
+        **dict(enforcement),
         time=to_datetime(wall_time),
         reconciles=bool(settings.scheduler),
         scheduler=settings.scheduler,
@@ -53,45 +54,29 @@ def load_drain_page(fleet: Fleet, after: str, limit: int) -> DrainPage:
     )
 
 
-def load_enforcement(fleet: Fleet) -> Enforcement:
+def load_enforcement(connection: Connection, settings: Settings) -> Enforcement:
     """Return the server's mode, with the checks and the nodes that are enforced in any mode."""
-    settings = fleet.settings
-    with fleet.database.read() as connection:
-        unknown = nodes.find_unrecorded(connection, settings.enforce_nodes)
     return Enforcement(
         mode=settings.mode,
         enforce=settings.enforce,
         enforce_nodes=hostlist.fold(settings.enforce_nodes),
-        unknown_enforce_nodes=hostlist.fold(unknown),
+        unknown_enforce_nodes=hostlist.fold(
+            nodes.find_unrecorded(connection, settings.enforce_nodes)
+        ),
     )
 
 
-def scheduler_error(fleet: Fleet, connection: Connection) -> str | None:
-    """Return why the server cannot drain nodes just now, if it is meant to."""
-    return load_scheduler_error(connection, fleet.clock()) if fleet.settings.scheduler else None
-
-
-def has_budget_tripped(fleet: Fleet) -> bool:
-    """Return whether the drain budget has tripped, which stops all draining."""
-    with fleet.database.read() as connection:
-        return singletons.load(connection, BUDGET_KEY, BudgetUsage).tripped_at is not None
-
-
-def nodes_being_drained(fleet: Fleet, names: Collection[str]) -> str:
+def nodes_being_drained(fleet: Fleet, connection: Connection, names: Collection[str]) -> str:
     """Return a host list of those nodes that the scheduler will certainly give no more jobs.
 
     A job that is refused because of any other node could be given that node again, for ever.
     """
-    if not (names and fleet.settings.scheduler):
+    if not (names and fleet.settings.scheduler) or load_scheduler_error(fleet, connection):
         return ""
     wall_time = fleet.clock()
-    with fleet.database.read() as connection:
-        if load_scheduler_error(connection, wall_time):
-            return ""
-        records = node_status.load_open_among(connection, names)
     return hostlist.fold(
         name
-        for name, record in records.items()
+        for name, record in node_status.load_open_among(connection, names).items()
         if (state := record.drain_state).drain
         and record.assessment.causes
         and not state.obstacle

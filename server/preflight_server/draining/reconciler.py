@@ -36,15 +36,13 @@ class SchedulerContact(Record):
     time: float = 0
     trouble: str | None = None
 
-    def is_working(self, wall_time: float) -> bool:
-        """Return whether the last attempt was recent and succeeded."""
-        return self.trouble is None and wall_time - self.time < 3 * READ_SECONDS
 
-
-def load_scheduler_error(connection: Connection, wall_time: float) -> str | None:
-    """Return why nodes cannot be drained just now, or None if they can."""
+def load_scheduler_error(fleet: Fleet, connection: Connection) -> str | None:
+    """Return why the server cannot drain nodes just now, if it is meant to."""
+    if not fleet.settings.scheduler:
+        return None
     contact = singletons.load(connection, SCHEDULER_CONTACT_KEY, SchedulerContact)
-    if contact.is_working(wall_time):
+    if contact.trouble is None and fleet.clock() - contact.time < 3 * READ_SECONDS:
         return None
     return contact.trouble or "the server has not read the scheduler's nodes recently"
 

@@ -16,7 +16,6 @@ from preflight.model.errors import PreflightError
 from preflight.model.problems import Problem
 from preflight.model.repairs import RepairAttempt
 from preflight.model.settings import Settings
-from preflight.policy.drain_budget import BudgetUsage
 from preflight.policy.drain_state import DrainState, SchedulerNode
 from preflight.policy.repairs import (
     RepairContext,
@@ -27,9 +26,9 @@ from preflight.policy.repairs import (
     record_order,
 )
 from preflight.scheduler.protocol import Rebooter, Scheduler, SchedulerError
-from preflight_server.draining.decisions import BUDGET_KEY, drain_transaction
+from preflight_server.draining.decisions import drain_transaction, is_budget_tripped
 from preflight_server.ingest.server_context import Fleet
-from preflight_server.store import node_status, singletons, snapshots, uptime_clock
+from preflight_server.store import node_status, snapshots, uptime_clock
 from preflight_server.store.node_status import NodeRecord
 
 READ_SECONDS = 10  # how soon the end of a node's last job is noticed
@@ -118,7 +117,7 @@ class Repairer:
                 fault and snapshots.has_snapshot(connection, name, assessment.boot_id, fault.check)
             )
             context = context._replace(in_repair=in_repair, has_evidence=has_evidence)
-            yield name, record, decide_repair(name, assessment, state, nodes.get(name), context)
+            yield name, record, decide_repair(assessment, state, nodes.get(name), context)
 
     def _load_context(self, connection: Connection) -> RepairContext:
         wall_time = self._fleet.clock()
@@ -126,7 +125,7 @@ class Repairer:
             self._fleet.settings,
             wall_time,
             uptime_clock.seconds_up(connection, wall_time),
-            is_budget_tripped=bool(singletons.load(connection, BUDGET_KEY, BudgetUsage).tripped_at),
+            is_budget_tripped=is_budget_tripped(connection),
         )
 
     def _store_decisions(self, nodes: Mapping[str, SchedulerNode]) -> _Order | None:

@@ -68,13 +68,14 @@ def decide_admission(
     refused = [name for name, decision in decisions.items() if not decision.admit]
     with fleet.database.read() as connection:
         alerts = fabric.load_alerts(connection, fleet.clock())
+        draining = nodes_being_drained(fleet, connection, with_problems)
         # `sbatch --exclude` refuses a whole list for one name that Slurm does not have.
         may_be_misspelt = refused and fleet.settings.slurm
         absent = nodes.find_not_in_scheduler(connection, refused) if may_be_misspelt else ()
     return Admission(
         admit=not refused,
         exclude=hostlist.fold(name for name in refused if name not in absent),
-        draining=nodes_being_drained(fleet, with_problems),
+        draining=draining,
         nodes=decisions,
         alerts=[alert for alert in alerts if not decisions.keys().isdisjoint(alert.names)],
         scheduler=fleet.settings.scheduler,

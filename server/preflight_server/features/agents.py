@@ -145,7 +145,7 @@ def get_node_status(fleet: FleetDep, name: NodeNameParam, bearer: BearerDep) -> 
     settings = fleet.settings
     command = settings.repair_command if settings.command_actions else None
     with fleet.database.read() as connection:
-        can_tell = settings.scheduler and not load_scheduler_error(connection, fleet.clock())
+        can_tell = settings.scheduler and not load_scheduler_error(fleet, connection)
         is_in_scheduler = not nodes.find_not_in_scheduler(connection, [name]) if can_tell else None
     return NodeCheckup(
         **dict(node_detail(fleet, name)),

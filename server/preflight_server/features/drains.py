@@ -6,13 +6,9 @@ from fastapi import Depends, Query
 from pydantic import AwareDatetime
 
 from preflight.model.api import AuditKind, AuditPage, DrainPage, Enforcement
-from preflight_server.draining.overview import (
-    has_budget_tripped,
-    load_drain_page,
-    load_enforcement,
-    reset_budget,
-    scheduler_error,
-)
+from preflight_server.draining.decisions import is_budget_tripped
+from preflight_server.draining.overview import load_drain_page, load_enforcement, reset_budget
+from preflight_server.draining.reconciler import load_scheduler_error
 from preflight_server.features.nodes import PART, resolve_names
 from preflight_server.features.operator_actions import NO_REMARK, Remark
 from preflight_server.http.auth import BearerDep, FleetDep, operators_only, readers_only
@@ -82,9 +78,12 @@ def load_work_list(fleet: Fleet) -> DrainPage:
 def load_notices(fleet: Fleet) -> Notices:
     """Return the notices for the top of a page."""
     with fleet.database.read() as connection:
-        nodes, simulated = node_status.count_simulated(connection)
-        error = scheduler_error(fleet, connection)
-    return Notices(load_enforcement(fleet), has_budget_tripped(fleet), error, nodes, simulated)
+        return Notices(
+            load_enforcement(connection, fleet.settings),
+            is_budget_tripped(connection),
+            load_scheduler_error(fleet, connection),
+            *node_status.count_simulated(connection),
+        )
 
 
 _BUDGET = {

@@ -27,7 +27,8 @@ from preflight.policy.drain_budget import DrainBudget
 from preflight.policy.enforcement import known_checks
 from preflight.version import __version__
 from preflight_server.draining.decisions import load_budget
-from preflight_server.draining.overview import describe_drain, scheduler_error
+from preflight_server.draining.overview import describe_drain
+from preflight_server.draining.reconciler import load_scheduler_error
 from preflight_server.features.comparisons import load_straggler_analysis
 from preflight_server.features.nodes import map_verdicts, node_names, overdue_nodes
 from preflight_server.http.auth import FleetDep, readers_only
@@ -83,7 +84,7 @@ class FleetGauges:
         """Yield the current value of each gauge."""
         fleet, settings, now = self._fleet, self._fleet.settings, self._fleet.clock()
         with fleet.database.read() as connection:
-            error = scheduler_error(fleet, connection)
+            error = load_scheduler_error(fleet, connection)
             is_just_read = bool(settings.scheduler) and error is None
             deleted = nodes.deleted_names(connection, now - settings.silent_after, is_just_read)
             states = node_status.count_by_state(connection, without=deleted)

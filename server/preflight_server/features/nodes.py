@@ -24,12 +24,9 @@ from preflight.policy.node_evidence import Evidence, all_findings
 from preflight.policy.recovery import wants_retest
 from preflight.policy.verdict import NodeVerdict
 from preflight.scheduler.topology import Switches
-from preflight_server.draining.overview import (
-    describe_drain,
-    has_budget_tripped,
-    load_enforcement,
-    scheduler_error,
-)
+from preflight_server.draining.decisions import is_budget_tripped
+from preflight_server.draining.overview import describe_drain, load_enforcement
+from preflight_server.draining.reconciler import load_scheduler_error
 from preflight_server.features.comparisons import load_straggler_analysis, load_uncounted_results
 from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.openapi import BLOCKED, DRAIN, FINDING, REPORT, TIME
@@ -97,11 +94,12 @@ def list_nodes(
     names = node_names(fleet, after=cursor or "", limit=limit + 1)
     next_cursor = names[limit - 1] if names[limit:] else None
     with fleet.database.read() as connection:
-        error = scheduler_error(fleet, connection)
+        enforcement = load_enforcement(connection, fleet.settings)
+        is_tripped, error = is_budget_tripped(connection), load_scheduler_error(fleet, connection)
     return NodePage(
-        **dict(load_enforcement(fleet)),
+        **dict(enforcement),
         alerts=[] if cursor else load_straggler_analysis(fleet).alerts,
-        budget_tripped=has_budget_tripped(fleet),
+        budget_tripped=is_tripped,
         scheduler_error=error,
         nodes=list(node_details(fleet, names[:limit])),
         next=next_cursor,
@@ -135,9 +133,13 @@ def list_jobs(
 @router.get("/nodes/{name}", name="get_node")
 def node_detail(fleet: FleetDep, name: NodeNameParam) -> NodeDetail:
     """Return one node's state and the evidence for it. A node that never reported is `unknown`."""
+    return load_node_view(fleet, name).node
+
+
+def load_node_view(fleet: Fleet, name: str) -> NodeView:
+    """Return a node's state with all of its evidence and problems."""
     with fleet.database.read() as connection:
-        (node,) = _load_details(fleet, connection, [name])
-        evidence = nodes.load(connection, [name])[name].evidence
+        ((node, evidence, problems),) = _load_views(fleet, connection, [name])
         last_passes = evidence.sightings
         stored_reports = reports.load(connection, [last_pass.report for last_pass in last_passes])
         results = cohort_results.load_latest_results(connection, [name])[name]
@@ -150,15 +152,16 @@ def node_detail(fleet: FleetDep, name: NodeNameParam) -> NodeDetail:
     ]
     findings += _cleared_events(evidence, stored_reports.values(), findings)
     uncounted = load_uncounted_results(fleet, name)
-    return node.with_changes(findings=findings, results=results, uncounted=uncounted)
+    node = node.with_changes(findings=findings, results=results, uncounted=uncounted)
+    return NodeView(node, evidence, problems)
 
 
 def node_details(fleet: Fleet, names: Sequence[str]) -> Iterator[NodeDetail]:
     """Yield each node's state and problems, without its results and passed checks."""
     for start in range(0, len(names), NODES_AT_ONCE):
         with fleet.database.read() as connection:
-            details = list(_load_details(fleet, connection, names[start : start + NODES_AT_ONCE]))
-        yield from details
+            views = list(_load_views(fleet, connection, names[start : start + NODES_AT_ONCE]))
+        yield from (view.node for view in views)
 
 
 def node_names(fleet: Fleet, after: str = "", limit: int | None = None) -> list[str]:
@@ -221,17 +224,6 @@ def overdue_nodes(fleet: Fleet) -> list[str]:
     return [name for name, at in times.items() if is_overdue(at, now, fleet.settings)]
 
 
-def load_node_view(fleet: Fleet, name: str) -> NodeView:
-    """Return a node's state with all of its evidence and problems."""
-    node, wall_time = node_detail(fleet, name), fleet.clock()
-    with fleet.database.read() as connection:
-        evidence = nodes.load(connection, [name])[name].evidence
-        record = node_status.load(connection, [name])[name]
-        now = uptime_clock.seconds_up(connection, wall_time)
-    verdict = record.verdict(evidence.heard_at, now, wall_time, fleet.settings)
-    return NodeView(node, evidence, verdict.problems)
-
-
 def load_timeline(
     fleet: Fleet, name: str, limit: int, audit: int | None, jobs: int | None
 ) -> timeline.Timeline:
@@ -246,22 +238,19 @@ def load_switches(fleet: Fleet) -> Switches:
         return topology.load(connection)
 
 
-def _load_details(
-    fleet: Fleet, connection: Connection, names: Sequence[str]
-) -> Iterator[NodeDetail]:
+def _load_views(fleet: Fleet, connection: Connection, names: Sequence[str]) -> Iterator[NodeView]:
     wall_time, settings = fleet.clock(), fleet.settings
-    now, records = (
-        uptime_clock.seconds_up(connection, wall_time),
-        node_status.load(connection, names),
-    )
+    now = uptime_clock.seconds_up(connection, wall_time)
+    records = node_status.load(connection, names)
     suspects_by_node = cohort_results.load_suspects(connection, names)
-    error = scheduler_error(fleet, connection)
+    error = load_scheduler_error(fleet, connection)
     for name, stored in nodes.load(connection, names).items():
         evidence, suspects, record = stored.evidence, suspects_by_node[name], records[name]
-        verdict = record.verdict(evidence.heard_at, now, wall_time, settings).brief()
+        whole = record.verdict(evidence.heard_at, now, wall_time, settings)
+        verdict = whole.brief()
         reported_at, benchmarked_at = stored.last_report_at, stored.benchmarked_at
         needs_retest = wants_retest(record.drain_state, record.assessment, settings)
-        yield NodeDetail(
+        detail = NodeDetail(
             name=name,
             state=verdict.state,
             admit=verdict.admits(),
@@ -282,6 +271,7 @@ def _load_details(
             silences=list(evidence.overrides.silences),
             retired=evidence.overrides.is_retired,
         )
+        yield NodeView(detail, evidence, whole.problems)
 
 
 def _cleared_events(

@@ -8,7 +8,7 @@ from preflight.model.operator_overrides import Block, Silence
 from preflight.model.settings import Settings
 from preflight.model.units import to_datetime
 from preflight.scheduler.factory import batch_scheduler_for
-from preflight_server.draining.overview import nodes_being_drained
+from preflight_server.features.admission import decide_admission
 from preflight_server.features.nodes import node_detail
 from tests.support.draining import FAULT, PORT, drained, why_not
 from tests.support.messages import mentions
@@ -124,7 +124,7 @@ def test_a_node_in_a_maintenance_window_is_drained_only_after_it_ends(start_clus
     site.operator("n002").set_maintenance(100)
     site.slurm.set("n002", "")
     assert (site.wait(), site.ask_permission("n002").granted) == ({}, False)
-    assert nodes_being_drained(site.fleet, site.names) == ""
+    assert decide_admission(site.fleet, site.names, True).draining == ""
     assert site.wait(100) == {"n002": PORT}
 
 
@@ -134,10 +134,10 @@ def test_being_drained_lists_only_the_nodes_that_will_really_be_drained(start_cl
     for name in site.names[:3]:
         site.post(name, "fail")
     site.wait()
-    assert nodes_being_drained(site.fleet, site.names) == "n[001-002]"
+    assert decide_admission(site.fleet, site.names, True).draining == "n[001-002]"
     site.slurm.trouble = "down"
     site.wait()
-    assert nodes_being_drained(site.fleet, site.names) == ""
+    assert decide_admission(site.fleet, site.names, True).draining == ""
 
 
 def test_an_observed_fault_does_not_shorten_the_debounce_of_an_enforced_one(start_cluster):
