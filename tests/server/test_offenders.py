@@ -142,7 +142,7 @@ def test_a_check_that_fails_on_many_nodes_at_once_counts_against_none(site):
 
 
 def test_exposure_is_the_time_in_which_a_fault_could_have_begun(site):
-    assert site.read(faults.load_exposure, None, site.now) == (0, 0, None)
+    assert site.read(faults.load_exposure, None, site.now) == (0, 0)
     for status, after in (("pass", 0), ("fail", 100), ("pass", 1000), ("pass", 20)):
         site.send("n1", finding(status), after=after)
     site.wait(DAY)
@@ -151,8 +151,8 @@ def test_exposure_is_the_time_in_which_a_fault_could_have_begun(site):
     site.send("n1", after=3)
     site.send("n2")
     site.send("n2", after=7)
-    assert site.read(faults.load_exposure, ["n1"], site.now) == (1, 123, START)
-    assert site.read(faults.load_exposure, None, site.now) == (1, 130, START)
+    assert site.read(faults.load_exposure, ["n1"], site.now) == (1, 123)
+    assert site.read(faults.load_exposure, None, site.now) == (1, 130)
 
 
 def test_a_report_that_changes_nothing_touches_no_record(site):

@@ -106,7 +106,7 @@ def _load_benchmarks(
     """Return the delivery's results in each cohort, with the rest of the fleet's to compare."""
     results = {result.cohort.id: result for result in cohort_results.load_all_results(connection)}
     benchmarks = []
-    for cohort in cohort_results.load_definitions(connection, by_cohort):
+    for cohort in (c for c in cohort_results.load_definitions(connection) if c.id in by_cohort):
         outsiders = cohort_results.load_other_members(
             connection, cohort.id, names, MAX_OUTSIDE_NODES
         )

@@ -2,20 +2,21 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime
-from statistics import median
 
 from sqlalchemy import Connection
 
-from preflight.analysis.stragglers.cohorts import select_measurements
-from preflight.model.hardware import IdentifiedPart, component_serial, endpoint_names
+from preflight.model.hardware import IdentifiedPart, endpoint_names
 from preflight.model.report import WHOLE_NODE
 from preflight.model.snapshots import StoredSnapshot
 from preflight.model.units import align_columns, format_number, to_datetime
-from preflight_server.store import audit, part_records
+from preflight_server.features.comparisons import MAX_REPORTS
+from preflight_server.store import audit, benchmark_runs, faults, part_history
 from preflight_server.store.cohorts.results import load_latest_results
 
 MAX_FORMER_NODES = 3  # whose benchmarks are searched for the part
+MAX_BENCHMARKS = 10  # of each node
 MAX_RESULTS = 2000
+MAX_ROWS = 200  # of the other tables
 
 Cells = tuple[str, ...]
 
@@ -24,23 +25,23 @@ def describe_history(
     connection: Connection, node: str, snapshot: StoredSnapshot, wall_time: float
 ) -> str:
     """Describe the parts that a snapshot was taken for. If it names none, describe them all."""
-    fitted = part_records.parts_at(connection, node, snapshot.received.timestamp())
+    fitted = part_history.load_parts_at(connection, node, snapshot.received.timestamp())
     blamed = {name for fault in snapshot.faults for name in _device_names(fault.component)}
     for fault in snapshot.faults:  # a missing part's finding is about the whole node
         blamed |= {end.pci for part in fault.parts for end in (part, part.peer) if end and end.pci}
     parts = [part for part in fitted if blamed & {part.component, part.address}]
     serials = {part.serial for part in parts or fitted}
-    periods = part_records.load_periods(connection, serials)
+    periods = part_history.load_periods(connection, serials, MAX_ROWS)
     former_nodes = [period.node for period in periods if period.node != node][-MAX_FORMER_NODES:]
-    stays = (
+    period_rows = (
         (p.serial, p.node, p.component, p.address, _time(p.began_at), _time(p.ended_at))
         for p in periods
     )
-    faults = (
+    fault_rows = (
         (_time(f.began_at), _time(f.ended_at), f.node, f.serial or "-", f.why)
-        for f in part_records.load_faults(connection, node, serials)
+        for f in faults.load_latest(connection, node, serials, MAX_ROWS)
     )
-    entries = audit.load_page(connection, [node], part_records.MAX_ROWS, None).audit
+    entries = audit.load_page(connection, [node], MAX_ROWS, None).audit
     lines = [
         f"Evidence of a fault on {node}" + (" (SIMULATED)" if snapshot.simulated else ""),
         f"Written at {_time(wall_time)}. All times are in UTC.",
@@ -50,12 +51,12 @@ def describe_history(
         *_table(
             "Where each part has been, by a GPU's unique id or a NIC's GUID",
             ("ID", "NODE", "PART", "ADDRESS", "FROM", "TO"),
-            stays,
+            period_rows,
         ),
         *_table(
             "Faults of the node and of these parts",
             ("BEGAN", "ENDED", "NODE", "ID", "FAULT"),
-            faults,
+            fault_rows,
         ),
         *_table(
             "Latest results in this position, beside the typical peer's",
@@ -93,12 +94,13 @@ def _result_rows(
     """Yield the results that these parts had a share in, or with no parts, all of the node's."""
     serials = {part.serial for part in parts}
     for host in hosts if parts else [node]:
-        for report in part_records.load_benchmarks(connection, host):
-            for result in select_measurements(report.measurements):
-                measured = component_serial(result.component, report.inventory) or ""
-                if not parts or serials.intersection(measured.split("+")):
-                    time, value = _time(report.time), format_number(median(result.samples))
-                    yield result.metric, time, host, result.component, value, result.unit
+        stored = benchmark_runs.load_for_node(connection, host, MAX_REPORTS)
+        for report in [each for each in stored if each.uncounted != "imported"][-MAX_BENCHMARKS:]:
+            for cohort, measured, medians, *_ in report.workloads.values():
+                for part, value in medians.items():
+                    if not parts or serials.intersection((measured[part].serial or "").split("+")):
+                        time, figure = _time(report.time), format_number(value)
+                        yield cohort.metric, time, host, part, figure, cohort.unit
 
 
 def _device_names(component: str) -> set[str]:

@@ -123,7 +123,8 @@ def find_switches(
 def load_run_summary(fleet: Fleet, id: UUID) -> FabricRunSummary | None:
     """Return a run's summary, or None if no run has that id."""
     with fleet.database.read() as connection:
-        return fabric.load_summary(connection, id)
+        outcome = fabric.load_outcome(connection, id)
+    return outcome[0] if outcome else None
 
 
 def load_latest_run(fleet: Fleet) -> FabricRunSummary | None:

@@ -23,9 +23,8 @@ def forecast_job(fleet: FleetDep, question: ForecastQuestion) -> Forecast:
     """Forecast a job's all-reduce time, slowest parts and failure rate on these nodes."""
     names, size = resolve_names(fleet, question.nodes), question.bytes
     admission = decide_admission(fleet, names, admit_unknown=False)
-    is_simulated = any(decision.simulated for decision in admission.nodes.values())
     with fleet.database.read() as connection:
-        history = NodeHistory(connection, names, fleet.clock(), is_simulated)
+        history = NodeHistory(connection, names, fleet.clock())
         measured = history.latest_runs([*forecast.COMPUTE_METRICS, IN_NODE_METRIC])
         predict = _within_node if len(names) == 1 else _between_nodes
         network = predict(history, measured.get(IN_NODE_METRIC, []), size)

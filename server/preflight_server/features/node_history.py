@@ -1,7 +1,6 @@
 """Loads what is on record about a set of nodes, for forecasts and projections."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
 
@@ -10,8 +9,7 @@ from sqlalchemy import Connection
 
 from preflight.analysis import forecast
 from preflight.analysis.allreduce_model import AllReduceModel, model_from_sweep
-from preflight.analysis.forecast import FaultCount, SpeedSummary, estimate_reliability
-from preflight.analysis.stragglers import cohorts
+from preflight.analysis.forecast import SpeedSummary, estimate_reliability
 from preflight.model import hostlist
 from preflight.model.api import FabricRunSummary
 from preflight.model.hardware import reported_serials
@@ -20,24 +18,20 @@ from preflight.model.questions.forecast import Reliability
 from preflight.model.report import Inventory
 from preflight_server.store import benchmark_runs, fabric, faults, node_status
 from preflight_server.store.cohorts.cache import to_wall_times
-from preflight_server.store.cohorts.results import LatestRun, load_speeds
+from preflight_server.store.cohorts.results import SPEED_COLUMN, LatestRun, load_speeds
 from preflight_server.store.nodes import load_inventories
 
 MAX_SEARCHED_RUNS = 200
 MAX_SEARCHED_NODES = 100_000  # in all those runs together
-SPEED_COLUMN = cohorts.RunSummary._fields.index("speed")
 
 
-@dataclass
 class NodeHistory:
     """Reads these nodes' history, and notes how old it is and what it does not cover."""
 
-    connection: Connection
-    names: Sequence[str]
-    now: float
-    simulated: bool
-    times: list[float] = field(default_factory=list)
-    unseen: list[str] = field(default_factory=list)
+    def __init__(self, connection: Connection, names: Sequence[str], now: float) -> None:
+        self.connection, self.names, self.now = connection, names, now
+        self.simulated = node_status.is_any_simulated(connection, names)
+        self.times, self.unseen = list[float](), list[str]()
 
     @property
     def basis(self) -> Basis:
@@ -106,7 +100,8 @@ class NodeHistory:
 
     def reliability(self, checkpoint_seconds: float) -> Reliability | None:
         """Estimate how often the nodes fail, or return None if they have too little history."""
-        own, fleet = self._fault_count(self.names), self._fault_count(None)
+        own = faults.load_exposure(self.connection, self.names, self.now)
+        fleet = faults.load_exposure(self.connection, None, self.now)
         reliability = estimate_reliability(len(self.names), own, fleet, checkpoint_seconds)
         if not reliability:
             self.unseen.append(
@@ -135,10 +130,6 @@ class NodeHistory:
         measured = "+".join(filter(None, run.member.serials))
         present = measured and self._serials.get(run.member.node)
         return not present or present.issuperset(measured.split("+"))
-
-    def _fault_count(self, names: Sequence[str] | None) -> FaultCount:
-        exposure = faults.load_exposure(self.connection, names, self.now)
-        return FaultCount(exposure.faults, exposure.node_seconds)
 
     def _matching_fabric_runs(self) -> list[tuple[FabricRunSummary, set[str]]]:
         """Return the runs that tested any of the nodes, newest first, each with those it tested.

@@ -12,7 +12,7 @@ from preflight_server.features.comparisons import COMPARISONS
 from preflight_server.features.nodes import load_verdicts, resolve_names
 from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.openapi import BASIS, REASON, TIME
-from preflight_server.http.routing import FeatureRouter, PageCursor, PageLimit
+from preflight_server.http.routing import FeatureRouter, PageCursor, PageLimit, paginate
 from preflight_server.store import faults, node_status, nodes
 
 MAX_FAULTS_SHOWN, MAX_EXCLUSIONS_SHOWN = 10, 5
@@ -30,7 +30,6 @@ def rank_offenders(
 ) -> OffenderPage:
     """Rank nodes by their recent faults and relapses. Retired nodes are listed only if named."""
     names = None if question.nodes is None else resolve_names(fleet, question.nodes)
-    start = cursor or 0
     now, wanted = fleet.clock(), None if names is None else set(names)
     with fleet.database.read() as connection:
         ranking, parts = faults.rank_offenders(connection, now)
@@ -38,7 +37,7 @@ def rank_offenders(
         numbered = enumerate((entry for entry in ranking if entry.node not in retired), 1)
         rows = [(rank, entry) for rank, entry in numbered if wanted is None or entry.node in wanted]
         basis = _basis(connection, wanted, [entry for _, entry in rows], parts, now)
-    page = rows[start : start + limit]
+    page, next_cursor = paginate(rows, limit, cursor)
     verdicts = load_verdicts(fleet, [entry.node for _, entry in page])
     offenders = [
         Offender(
@@ -53,7 +52,6 @@ def rank_offenders(
         )
         for rank, entry in page
     ]
-    next_cursor = start + limit if start + limit < len(rows) else None
     return OffenderPage(offenders=offenders, total=len(rows), basis=basis, next=next_cursor)
 
 

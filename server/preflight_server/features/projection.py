@@ -13,17 +13,14 @@ from preflight.analysis.projection.cluster import (
     metrics_for,
     per_thread,
 )
-from preflight.model.questions.common import (
-    NotOnRecordError,
-    QuestionError,
-    format_node_list,
-)
+from preflight.model.questions.common import NotOnRecordError, QuestionError, format_node_list
 from preflight.model.questions.projection import Projection, ProjectionQuestion
 from preflight_server.features.admission import decide_admission, summarize_health
-from preflight_server.features.node_history import SPEED_COLUMN, NodeHistory
+from preflight_server.features.node_history import NodeHistory
 from preflight_server.features.nodes import resolve_names
 from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.routing import FeatureRouter, Tag
+from preflight_server.store.cohorts.results import SPEED_COLUMN
 
 router = FeatureRouter(
     Tag(21, "Projection", "The memory and speed to expect of a training job."), readers_only
@@ -39,9 +36,8 @@ def project_job(fleet: FleetDep, question: ProjectionQuestion) -> Projection:
         return project(question, cluster_from_data_sheet(question.gpu or ""))
     names = resolve_names(fleet, question.nodes)
     admission = decide_admission(fleet, names, admit_unknown=False)
-    is_simulated = any(decision.simulated for decision in admission.nodes.values())
     with fleet.database.read() as connection:
-        history = NodeHistory(connection, names, fleet.clock(), is_simulated)
+        history = NodeHistory(connection, names, fleet.clock())
         cluster = _load_cluster(history, question)
         reliability = history.reliability(question.checkpoint_seconds)
     if question.gpus not in (None, own := len(names) * cluster.gpus_per_node):

@@ -100,11 +100,8 @@ class AuthMiddleware:
         write_monitor: WriteMonitor,
         anyone_may_read: bool,
     ) -> None:
-        self._database, self._leadership, self._write_monitor = (
-            fleet.database,
-            leadership,
-            write_monitor,
-        )
+        self._database = fleet.database
+        self._leadership, self._write_monitor = leadership, write_monitor
         self._anonymous = ANYONE if anyone_may_read else None
         self._rate_limit = RateLimit(fleet.settings.rate_limit)
         # A token's role and nodes never change. Whether it is revoked is checked at each use.

@@ -51,12 +51,6 @@ def load_outcomes_since(connection: Connection, wall_time: float, limit: int) ->
             yield outcome
 
 
-def load_summary(connection: Connection, run: UUID) -> FabricRunSummary | None:
-    """Return a run's summary, or None if it is not stored."""
-    text = connection.scalar(select(fabric_runs.c.summary).where(fabric_runs.c.id == str(run)))
-    return FabricRunSummary.model_validate_json(text) if text else None
-
-
 def load_run_json(connection: Connection, run: UUID) -> str | None:
     """Return a `FabricRun` as JSON, to be parsed after the transaction has ended."""
     return connection.scalar(select(fabric_runs.c.body).where(fabric_runs.c.id == str(run)))

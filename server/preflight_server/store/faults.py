@@ -8,13 +8,14 @@ toward no rate or ranking. A report that changes none of this costs no SQL state
 """
 
 import hashlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any
 
 from pydantic_core import to_json
-from sqlalchemy import Connection, bindparam, case, func, insert, select, update
+from sqlalchemy import Connection, Row, bindparam, case, func, insert, select, update
 
+from preflight.analysis.forecast import FaultCount
 from preflight.analysis.offenders import DAY, WINDOW_SECONDS, NodeRisk, PartHistory, rank_by_risk
 from preflight.analysis.offenders import Fault as Fault
 from preflight.model.hardware import identified_parts, reported_serials
@@ -31,7 +32,7 @@ from preflight.policy.node_evidence import Evidence
 from preflight_server.store import audit, part_history
 from preflight_server.store.node_status import NodeRecord
 from preflight_server.store.nodes import count_reporting
-from preflight_server.store.sql import execute_each, is_in, is_in_or_all
+from preflight_server.store.sql import execute_each, is_in, is_in_or_all, select_page
 from preflight_server.store.tables import exposure_periods, faults, nodes
 
 RETENTION_SECONDS = 365 * DAY
@@ -43,14 +44,6 @@ _END_SILENCED_FAULTS = _END_FAULTS.values(excuse=func.coalesce(faults.c.excuse, 
 _IS_COUNTED = faults.c.excuse.is_(None)
 _SELECT_COUNTED = select(*(faults.c[name] for name in Fault._fields)).where(_IS_COUNTED)
 _IS_OPEN_SINCE = faults.c.ended_at.is_(None) | (faults.c.ended_at >= bindparam("since"))
-
-
-class Exposure(NamedTuple):
-    """A number of faults, and the node time in which they happened."""
-
-    faults: int
-    node_seconds: float  # of exposure
-    since: float | None
 
 
 @dataclass
@@ -175,7 +168,7 @@ def count_excused(
 
 def load_exposure(
     connection: Connection, names: Collection[str] | None, wall_time: float
-) -> Exposure:
+) -> FaultCount:
     """Return the nodes' faults and exposure over the last year.
 
     A fault counts for the node where it happened, even if its part has since moved.
@@ -186,12 +179,11 @@ def load_exposure(
     began = case((exposure_periods.c.began_at > start, exposure_periods.c.began_at), else_=start)
     ended = func.coalesce(exposure_periods.c.ended_at, nodes.c.last_report_at)
     query = (
-        select(func.sum(ended - began), func.min(began))
+        select(func.sum(ended - began))
         .join_from(exposure_periods, nodes, exposure_periods.c.node == nodes.c.name)
         .where(ended >= began, is_in_or_all(exposure_periods.c.node, names))
     )
-    seconds, first = connection.execute(query, values).one()
-    return Exposure(count, seconds or 0.0, first)
+    return FaultCount(count, connection.scalar(query, values) or 0.0)
 
 
 def load_counted(
@@ -202,6 +194,14 @@ def load_counted(
     query = query.order_by(faults.c.began_at, faults.c.position)
     rows = connection.execute(query, {"names": names, "since": since}).all()
     return [Fault(*row) for row in rows]
+
+
+def load_latest(
+    connection: Connection, node: str, serials: Collection[str], limit: int
+) -> Sequence[Row[Any]]:
+    """Return the latest faults of a node, and of these parts in any node, oldest first."""
+    query = select(faults).where((faults.c.node == node) | faults.c.serial.in_(serials))
+    return select_page(connection, query, limit, None)[0][::-1]
 
 
 def _record_starts(

@@ -14,7 +14,7 @@ from preflight.model.hardware import IdentifiedPart
 from preflight.policy.latched_faults import LatchedFault, with_latches
 from preflight.policy.node_evidence import Evidence
 from preflight.policy.part_tracking import device_names, list_devices
-from preflight_server.store.sql import execute_each, is_in, upsert
+from preflight_server.store.sql import execute_each, is_in, select_page, upsert
 from preflight_server.store.tables import nodes, part_faults, part_periods
 
 # Ended periods kept for each node. Years of repairs fit, and a node whose serial numbers keep
@@ -91,6 +91,21 @@ def load_serials(connection: Connection, names: Collection[str]) -> dict[str, di
         name: {key: row.serial for row in rows for key in (row.component, row.address)}
         for name, rows in _load_by_node(connection, names).items()
     }
+
+
+def load_parts_at(connection: Connection, node: str, wall_time: float) -> list[IdentifiedPart]:
+    """Return the last part that had been fitted at each of a node's addresses by that time."""
+    query = select(part_periods).where(_PERIOD.node == node, _PERIOD.began_at <= wall_time)
+    rows = connection.execute(query.order_by(_PERIOD.position))
+    return sorted({row.address: _to_part(row) for row in rows}.values())
+
+
+def load_periods(
+    connection: Connection, serials: Collection[str], limit: int
+) -> Sequence[Row[Any]]:
+    """Return the latest periods that these parts spent in any node, oldest first."""
+    query = select(part_periods).where(_PERIOD.serial.in_(serials))
+    return select_page(connection, query, limit, None)[0][::-1]
 
 
 def locate_parts(connection: Connection, serials: Collection[str]) -> dict[str, PartHistory]:

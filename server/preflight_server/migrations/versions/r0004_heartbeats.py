@@ -17,8 +17,6 @@ def upgrade() -> None:
     op.add_column("nodes", sa.Column("repeatable_report", sa.String(36)))
     op.add_column("nodes", sa.Column("seq", sa.BigInteger))
     op.add_column("nodes", sa.Column("heartbeat_at", sa.Double))
-    if op.get_bind().dialect.name == "postgresql":
-        op.execute("SET LOCAL statement_timeout = '1h'")  # indexing reads the whole history
     where = sa.column("is_short_lived", sa.Boolean) == sa.true()
     op.create_index(
         "short_lived_by_age", "reports", ["stored_at"], sqlite_where=where, postgresql_where=where

@@ -123,16 +123,13 @@ def to_wall_times(
     uptime clock only ever falls further behind, so a range of times with the same lag at both ends
     needs no more queries.
     """
-    lag_now, dates = (
-        wall_time - uptime_clock.seconds_up(connection, wall_time),
-        dict[float, float](),
-    )
+    lag_now = wall_time - uptime_clock.seconds_up(connection, wall_time)
 
     def lag_at(time: float) -> float:
         lag = connection.scalar(_SELECT_LAG, {"at": time})
         return lag_now if lag is None else float(lag)
 
-    spans = [sorted(times)] if times else []
+    spans, dates = [sorted(times)] if times else [], dict[float, float]()
     while spans:
         span = spans.pop()
         if abs((lag := lag_at(span[0])) - lag_at(span[-1])) <= SAME_LAG_SECONDS:

@@ -34,15 +34,14 @@ from preflight_server.store.sql import is_in
 from preflight_server.store.tables import cohorts, members, suspects
 
 NODES_PER_STEP = 25  # saved at a time
+SPEED_COLUMN = RunSummary._fields.index("speed")  # of a member's `numbers`
 
 _SELECT_SUSPECTS = (
     select(suspects.c.node, suspects.c.body)
     .where(is_in(suspects.c.node))
     .order_by(suspects.c.node, suspects.c.cohort, suspects.c.component)
 )
-_SELECT_COHORTS = select(*cohorts.c["id", "definition", "judgement", "is_simulated"])
-_SELECT_BY_ID = _SELECT_COHORTS.where(is_in(cohorts.c.id, "ids"))
-_SELECT_ANALYSED = _SELECT_COHORTS.where(
+_SELECT_ANALYSED = select(*cohorts.c["id", "definition", "judgement", "is_simulated"]).where(
     cohorts.c.definition.is_not(None), cohorts.c.judgement.is_not(None)
 )
 # A cohort's suspects are joined into one text, since SQLite's driver releases the GIL at each row.
@@ -56,8 +55,10 @@ _SELECT_BY_NODE = (
     .join_from(members, cohorts, members.c.cohort == cohorts.c.id)
     .where(members.c.node == bindparam("name"))
 )
-_SELECT_SPEEDS = select(members.c.cohort, members.c.body).where(
-    is_in(members.c.node), members.c.workload != CHECKSUM
+_SELECT_SPEEDS = (
+    select(members.c.body)
+    .join_from(members, cohorts, members.c.cohort == cohorts.c.id)
+    .where(is_in(members.c.node), members.c.workload != CHECKSUM)
 )
 _SELECT_DEFINITIONS = select(cohorts.c.definition).where(cohorts.c.definition.is_not(None))
 _SELECT_MEMBERS = select(members.c.cohort, members.c.newest_at, members.c.body).where(
@@ -173,15 +174,13 @@ def load_latest_results(
     connection: Connection, names: Collection[str]
 ) -> dict[str, list[LatestResult]]:
     """Return these nodes' latest measurements by node. Any other name gives an empty list."""
-    rows, definitions = connection.execute(_SELECT_SPEEDS, {"names": names}).all(), {}
-    for row in connection.execute(_SELECT_BY_ID, {"ids": {row.cohort for row in rows}}):
-        comparison = CohortSummary.model_validate_json(row.judgement or "{}").comparison
-        typical = comparison.typical if comparison and comparison.margin_pct is not None else None
-        definitions[row.id] = COHORT.validate_json(row.definition), typical
+    query = _SELECT_SPEEDS.add_columns(cohorts.c.definition, cohorts.c.judgement)
     by_node = defaultdict[str, list[LatestResult]](list)
-    for row in rows:
-        member, (cohort, typical) = decode_member(row.body), definitions[row.cohort]
-        speeds = member.numbers[:, RunSummary._fields.index("speed")].tolist()
+    for body, definition, summary in connection.execute(query, {"names": names}):
+        member, cohort = decode_member(body), COHORT.validate_json(definition)
+        comparison = CohortSummary.model_validate_json(summary or "{}").comparison
+        typical = comparison.typical if comparison and comparison.margin_pct is not None else None
+        speeds = member.numbers[:, SPEED_COLUMN].tolist()
         by_node[member.node] += (
             LatestResult(
                 metric=cohort.metric,
@@ -212,19 +211,16 @@ def load_node_results(connection: Connection, name: str) -> list[tuple[CohortRes
 
 def load_members(connection: Connection, names: Collection[str]) -> list[tuple[str, Member, bool]]:
     """Return these nodes' members as (cohort id, member, whether its last run is analysed)."""
-    query = (
-        select(members.c.cohort, members.c.body, members.c.last_change <= cohorts.c.changes_judged)
-        .join_from(members, cohorts, members.c.cohort == cohorts.c.id)
-        .where(is_in(members.c.node), members.c.workload != CHECKSUM)
+    is_analysed = members.c.last_change <= cohorts.c.changes_judged
+    rows = connection.execute(
+        _SELECT_SPEEDS.add_columns(cohorts.c.id, is_analysed), {"names": names}
     )
-    rows = connection.execute(query, {"names": names}).all()
-    return [(cohort, decode_member(body), bool(is_analysed)) for cohort, body, is_analysed in rows]
+    return [(cohort, decode_member(body), bool(analysed)) for body, cohort, analysed in rows.all()]
 
 
-def load_definitions(connection: Connection, ids: Collection[str]) -> list[Cohort]:
-    """Return the definitions of the cohorts with these ids."""
-    query = select(cohorts.c.definition).where(is_in(cohorts.c.id, "ids"))
-    return list(map(COHORT.validate_json, connection.scalars(query, {"ids": list(ids)})))
+def load_definitions(connection: Connection) -> list[Cohort]:
+    """Return the definition of every cohort of speeds."""
+    return list(map(COHORT.validate_json, connection.scalars(_SELECT_DEFINITIONS)))
 
 
 def load_other_members(
@@ -244,7 +240,7 @@ def load_speeds(
     A tie goes to the newest workload. A workload may span cohorts, since a job waits for a slower
     model of GPU just as it does for a faulty one.
     """
-    defined = map(COHORT.validate_json, connection.scalars(_SELECT_DEFINITIONS))
+    defined = load_definitions(connection)
     wanted = {c.id: c for c in defined if c.metric in metrics and c.better == "higher"}
     by_workload = defaultdict[str, list[LatestRun]](list)
     for cohort, time, body in connection.execute(_SELECT_MEMBERS, {"names": names, "ids": wanted}):

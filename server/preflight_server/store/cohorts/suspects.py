@@ -49,8 +49,8 @@ def replace_suspects(
 
 def drop(connection: Connection, node: str, parts: Iterable[PartKey]) -> None:
     """Delete these parts of a node from the suspects."""
-    if rows := [{"id": cohort, "name": node, "part": component} for cohort, component in parts]:
-        connection.execute(_DELETE_PART, rows)
+    rows = [{"id": cohort, "name": node, "part": component} for cohort, component in parts]
+    execute_each(connection, _DELETE_PART, rows)
 
 
 def move_to_successors(
