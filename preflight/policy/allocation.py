@@ -16,6 +16,7 @@ from preflight.model.hostlist import expand, fold
 from preflight.model.problems import CHECKSUM_CHECK, STRAGGLER_CHECK, Problem, ProblemCode, State
 from preflight.model.report import CPU_BACKENDS, UNFINISHED, Finding, Status
 from preflight.model.verification import VERIFY_CHECK, NodeResult, NodeVerdict, Verification
+from preflight.policy.fabric_faults import is_most
 from preflight.policy.latched_faults import clearing_tests
 from preflight.policy.problems import worst_first
 
@@ -70,7 +71,7 @@ def decide_allocation(nodes: NodeComparison, run: FabricRun, fabric: FabricVerdi
     by_node: dict[str | None, list[Problem]] = defaultdict(list)  # None is the whole allocation
     links = _fabric_faults(run, fabric, _limited_nodes(nodes.results))
     for node, problem in (
-        *_lift_shared(nodes.problems, run.nodes),
+        *_separate_shared(nodes.problems, run.nodes),
         *links,
         *_untested(run, fabric),
     ):
@@ -124,7 +125,7 @@ def _findings(runs: Sequence[Run], latest: Run) -> Iterator[NodeProblem]:
             yield node, problem
 
 
-def _lift_shared(
+def _separate_shared(
     problems: Sequence[NodeProblem], nodes: Collection[str]
 ) -> Iterator[tuple[str | None, Problem]]:
     """Yield the problems, and under None each check that fails on every one of several nodes.
@@ -176,7 +177,7 @@ def _limited_nodes(results: Run) -> set[str]:
 def _slow_parts(stragglers: Sequence[Straggler], results: Run) -> Iterator[NodeProblem]:
     """Yield a problem for each straggler. One that the job's own limits may explain only warns."""
     limited = _limited_nodes(results)
-    most_miss_floor = _is_most({s.node for s in stragglers if s.reference == "floor"}, results)
+    most_miss_floor = is_most({s.node for s in stragglers if s.reference == "floor"}, results)
     for straggler in stragglers:
         node, spec = straggler.node, spec_for_metric(straggler.metric)
         is_floor = straggler.reference == "floor"
@@ -231,7 +232,7 @@ def _fabric_faults(
         yield part.node, _fabric_problem(part, "degraded")
     for part in fabric.culprits:
         nodes, has_failed = expand(part.nodes) if part.nodes else [], part.gbs == 0
-        if part.kind == "fabric" or _is_most(nodes, run.nodes):
+        if part.kind == "fabric" or is_most(nodes, run.nodes):
             yield None, _fabric_problem(part, "blocked" if has_failed else "degraded")
             continue
         for node in nodes:
@@ -257,7 +258,7 @@ def _untested(run: FabricRun, fabric: FabricVerdict) -> Iterator[tuple[str | Non
     If most nodes did, the cause is likelier a firewall or the job's container, and none is blamed.
     """
     failed = {absence.node for absence in run.absences if absence.is_fault or absence.is_fallback}
-    if _is_most(failed, run.nodes):
+    if is_most(failed, run.nodes):
         message = f"{len(failed)} of {len(run.nodes)} nodes failed, too many to blame any one"
         remedy = "Look for a shared cause: a switch, a firewall or the job's container."
         shared = Problem(
@@ -280,7 +281,3 @@ def _untested(run: FabricRun, fabric: FabricVerdict) -> Iterator[tuple[str | Non
             action="inspect",
         )
         yield node, problem
-
-
-def _is_most(nodes: Collection[str], among: Collection[str]) -> bool:
-    return len(nodes) > len(among) / 2

@@ -12,14 +12,8 @@ from preflight.policy.part_tracking import GPU_MISSING, NIC_MISSING
 
 # The ids that problems can have, beyond those of the catalogue's checks and the site's scripts.
 _OTHER_CHECKS = (
-    *(
-        "gate.boot",
-        "gate.liveness",
-        "gate.operator",
-        BENCHMARK_DRAIN_CHECK,
-        GPU_MISSING,
-        NIC_MISSING,
-    ),
+    *("gate.boot", "gate.liveness", "gate.operator", BENCHMARK_DRAIN_CHECK),
+    *(GPU_MISSING, NIC_MISSING),
     *(f"bench.{name}" for name in (*BENCHMARKS, "fabric", "liveness", "straggler")),
     *(f"bench.{check}" for check in sorted(CONDITION_CHECKS | COUNTER_CHECKS)),
 )

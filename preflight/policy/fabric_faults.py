@@ -95,7 +95,7 @@ def speeds_by_node(
 
 
 def faults_by_node(
-    run: FabricRun, verdict: FabricVerdict, trial: FabricRunInfo
+    run: FabricRun, verdict: FabricVerdict, run_info: FabricRunInfo
 ) -> dict[str, list[FabricFault]]:
     """Return the faults that a run found on rails and nodes, by node."""
     devices = {rail.name: rail.device_name for rail in run.rails}
@@ -115,11 +115,13 @@ def faults_by_node(
             check=FABRIC_CHECK,
             status=Status.FAIL,
             component=culprit.component,
-            message=trial.label(culprit.message),
+            message=run_info.label(culprit.message),
             remedy=clip(culprit.remedy, MAX_TEXT),
             action="inspect",
         )
-        faults[culprit.node].append(FabricFault(finding=finding, trial=trial, needs_gbs=needs_gbs))
+        faults[culprit.node].append(
+            FabricFault(finding=finding, trial=run_info, needs_gbs=needs_gbs)
+        )
     return dict(faults)
 
 
@@ -127,16 +129,16 @@ def update_faults(
     old: Sequence[FabricFault],
     found: Sequence[FabricFault],
     cleared_gbs: Mapping[str, float],
-    trial: FabricRunInfo,
+    run_info: FabricRunInfo,
 ) -> tuple[FabricFault, ...]:
     """Return a node's faults after a run. One ends once each device is cleared or blamed anew."""
     blamed = {device for fault in found for device in fault.needs_gbs}
 
     def is_settled(fault: FabricFault, device: str) -> bool:
         if device in blamed:
-            return trial.is_comparable(fault.trial)
+            return run_info.is_comparable(fault.trial)
         is_fast = device in cleared_gbs and cleared_gbs[device] >= fault.needs_gbs[device]
-        return is_fast and trial.may_clear(fault.trial)
+        return is_fast and run_info.may_clear(fault.trial)
 
     still_open = [f for f in old if not all(is_settled(f, device) for device in f.needs_gbs)]
     return (*(_keep_strictest(fault, old) for fault in found), *still_open)
@@ -147,13 +149,13 @@ def _keep_strictest(fault: FabricFault, old: Sequence[FabricFault]) -> FabricFau
 
     Being blamed again, among slower partners or by an older run, must not make it easier to clear.
     """
-    needs_gbs, trial = dict(fault.needs_gbs), fault.trial
+    needs_gbs, run_info = dict(fault.needs_gbs), fault.trial
     for earlier in old:
-        if trial.is_comparable(earlier.trial):
+        if run_info.is_comparable(earlier.trial):
             for device in needs_gbs.keys() & earlier.needs_gbs.keys():
                 needs_gbs[device] = max(needs_gbs[device], earlier.needs_gbs[device])
-                trial = max(trial, earlier.trial, key=lambda run: run.time)
-    return FabricFault(finding=fault.finding, trial=trial, needs_gbs=needs_gbs)
+                run_info = max(run_info, earlier.trial, key=lambda run: run.time)
+    return FabricFault(finding=fault.finding, trial=run_info, needs_gbs=needs_gbs)
 
 
 class FabricAlert(Record):
@@ -192,7 +194,7 @@ class RunCoverage:
         if not alert.rails:
             return min(self._nodes_in_allreduce, len(nodes & self._present)) > len(nodes) / 2
         tested = ([n for n in nodes if (rail, n) in self._partners] for rail in alert.rails)
-        return all(_is_most(members, nodes) for members in tested)
+        return all(is_most(members, nodes) for members in tested)
 
     def crossings(self, sides: Mapping[str, str], rail: str) -> list[tuple[str, float]]:
         """Return the affected node and the speed of each test that crossed the switch."""
@@ -209,11 +211,15 @@ class RunCoverage:
 
 
 def find_alerts(
-    run: FabricRun, verdict: FabricVerdict, coverage: RunCoverage, trial: FabricRunInfo, now: float
+    run: FabricRun,
+    verdict: FabricVerdict,
+    coverage: RunCoverage,
+    run_info: FabricRunInfo,
+    now: float,
 ) -> list[FabricAlert]:
     """Return an alert for each fault in a run that belongs to no single node."""
     shared = [culprit for culprit in verdict.culprits if culprit.node is None]
-    return [_build_alert(culprit, run, coverage, trial, now) for culprit in shared]
+    return [_build_alert(culprit, run, coverage, run_info, now) for culprit in shared]
 
 
 def update_alerts(
@@ -221,7 +227,7 @@ def update_alerts(
     found: Sequence[FabricAlert],
     verdict: FabricVerdict,
     coverage: RunCoverage,
-    trial: FabricRunInfo,
+    run_info: FabricRunInfo,
 ) -> list[FabricAlert]:
     """Return the alerts after a run: those that it found, and the old ones that it did not end."""
     suspects = (*verdict.culprits, *verdict.inconclusive)
@@ -234,27 +240,27 @@ def update_alerts(
             if not is_covered:
                 new_alerts[index] = _merge_alerts(new_alerts[index], alert)
             continue
-        may_end = is_covered and trial.may_clear(alert.trial) and alert.topic not in topics_seen
+        may_end = is_covered and run_info.may_clear(alert.trial) and alert.topic not in topics_seen
         if not (may_end and _was_crossed_at_speed(alert, coverage)):
             still_open.append(alert)
     return [*new_alerts, *still_open]
 
 
 def _build_alert(
-    culprit: FaultyPart, run: FabricRun, coverage: RunCoverage, trial: FabricRunInfo, now: float
+    culprit: FaultyPart, run: FabricRun, coverage: RunCoverage, run_info: FabricRunInfo, now: float
 ) -> FabricAlert:
     sides = dict.fromkeys(hostlist.expand(culprit.nodes) if culprit.nodes else (), "")
     is_switch = culprit.kind == "switch"
     if is_switch and not coverage.count_crossing_nodes(sides, culprit.rails):
         # No test left the group, so the switch lies between the nodes' own leaves.
         sides = {node: next(iter(run.switches.get(node, ())), "") for node in sides}
-    text = f"{trial.label(str(culprit))}. {culprit.remedy}".removesuffix(".")
+    text = f"{run_info.label(str(culprit))}. {culprit.remedy}".removesuffix(".")
     alert = Alert(metric=FABRIC_CHECK, nodes=culprit.nodes, loss_pct=culprit.loss_pct, message=text)
     return FabricAlert(
         alert=alert,
         kind=culprit.kind,
         topic=_topic(culprit),
-        trial=trial,
+        trial=run_info,
         raised_at=now,
         rails=frozenset(culprit.rails),
         sides=sides,
@@ -275,10 +281,10 @@ def _is_repeat(new: FabricAlert, old: FabricAlert, is_covered: bool) -> bool:
     shared = new.sides.keys() & old.sides.keys()
     if new.topic != old.topic:  # it may be one switch, seen with a topology and without
         is_unnamed = UNNAMED_SWITCH in (new.topic, old.topic)
-        return is_unnamed and _is_most(shared, new.sides) and _is_most(shared, old.sides)
+        return is_unnamed and is_most(shared, new.sides) and is_most(shared, old.sides)
     # Without a name, the same fault among other nodes may be another fault.
     is_named = new.kind == "switch" and new.topic != UNNAMED_SWITCH
-    return is_named or is_covered or _is_most(shared, new.sides)
+    return is_named or is_covered or is_most(shared, new.sides)
 
 
 def _merge_alerts(new: FabricAlert, old: FabricAlert) -> FabricAlert:
@@ -307,5 +313,6 @@ def _was_crossed_at_speed(alert: FabricAlert, coverage: RunCoverage) -> bool:
     )
 
 
-def _is_most(members: Collection[str], group: Collection[str]) -> bool:
+def is_most(members: Collection[str], group: Collection[str]) -> bool:
+    """Return whether these members make up more than half of a group."""
     return len(members) > len(group) / 2

@@ -122,7 +122,7 @@ class Evidence(Record):
     inventory: Inventory | None = None
     missing: Inventory = NO_PARTS  # the GPUs and NICs that it had, and no longer lists
     simulated: bool = False
-    # Some of this came with a token that is not the node's own, so it may be another's word.
+    # Some of this came with a token that is not the node's own, so another node may have sent it.
     has_shared_reports: bool = False
 
     @property

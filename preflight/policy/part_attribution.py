@@ -45,7 +45,7 @@ def attribute_to_parts(problems: Sequence[Problem], parts: NodeParts) -> list[Pr
             # Buses are numbered depth first, so a bridge lies between its switch and its device.
             below = [p for p, switch in switches.items() if switch <= address < (p.pci or "")]
             return below if len(below) == 1 else [None]
-        return [links.get(problem.check, part) if part and _saw(problem) else part]
+        return [links.get(problem.check, part) if part and _was_read(problem) else part]
 
     return [problem.with_changes(part=part) for problem in named for part in at_fault(problem)]
 
@@ -53,7 +53,7 @@ def attribute_to_parts(problems: Sequence[Problem], parts: NodeParts) -> list[Pr
 def _infer_lost_gpu(problems: Sequence[Problem], parts: NodeParts) -> Iterator[Part]:
     """Yield a GPU that is dead but still listed, or that was gone before the first inventory."""
     gpus = {part for part in parts.switches if part.kind == "gpu"}
-    unlinked = {p.part for p in problems if p.check in LINK_CHECKS and _saw(p)}
+    unlinked = {p.part for p in problems if p.check in LINK_CHECKS and _was_read(p)}
     failures = [p for p in problems if _is_failure(p, "kernel.gpu", "gpu.driver")]
     failed = {p.part for p in failures if p.part in gpus}
     if any(_is_failure(problem, "gpu.presence") for problem in problems):
@@ -70,7 +70,7 @@ def _dead_links(problems: Sequence[Problem]) -> dict[str, Part]:
     """Return the dead link that each check has found, if exactly two GPUs report one."""
     links = {}
     for check in LINK_CHECKS:
-        ends = {p.part for p in problems if p.check == check and p.part and _saw(p)}
+        ends = {p.part for p in problems if p.check == check and p.part and _was_read(p)}
         if len(ends) == 2:
             links[check] = link_between(*ends)
     return links
@@ -80,6 +80,6 @@ def _is_failure(problem: Problem, *checks: str) -> bool:
     return problem.check in checks and problem.code in ("condition", "event")
 
 
-def _saw(problem: Problem) -> bool:
+def _was_read(problem: Problem) -> bool:
     """Return whether the check saw something wrong, rather than failed to read its part."""
     return problem.code != "unreadable"

@@ -32,15 +32,17 @@ def merge_by_part(problems: Sequence[Problem]) -> Iterator[Problem]:
         if len(group) == 1:
             yield group[0]
             continue
-        is_lost = any(p.part and (p.part.is_missing or _is_second_hand(p)) for p in group)
+        is_lost = any(p.part and (p.part.is_missing or _is_about_neighbour(p)) for p in group)
         # Of equal symptoms the first is shown, and a NIC's name says more than its address.
-        group.sort(key=lambda p: (_is_second_hand(p), not (p.part and p.part.name == p.component)))
+        group.sort(
+            key=lambda p: (_is_about_neighbour(p), not (p.part and p.part.name == p.component))
+        )
         while main := main_problem(group):
             yield _merge(main, [p for p in group if _is_covered(p, main, is_lost)])
             group = [p for p in group if not _is_covered(p, main, is_lost)]
 
 
-def _is_second_hand(problem: Problem) -> bool:
+def _is_about_neighbour(problem: Problem) -> bool:
     """Return whether the finding is about a neighbour of the part at fault."""
     if (part := problem.part) is None or problem.component == WHOLE_NODE:
         return False
@@ -62,7 +64,7 @@ def _merge(main: Problem, problems: Sequence[Problem]) -> Problem:
     if len(problems) == 1:
         return main
     worst = [problem for problem in problems if problem.severity == main.severity]
-    first = worst[0] if _is_second_hand(main) else main
+    first = worst[0] if _is_about_neighbour(main) else main
     symptoms = (first, *(problem for problem in problems if problem is not first))
     drains = {problem.drain for problem in problems}
     return first.with_changes(

@@ -83,14 +83,8 @@ def _fold(drains: Sequence[DrainStatus]) -> list[list[DrainStatus]]:
 
     def entry(drain: DrainStatus, with_serials: bool) -> object:
         tried = tuple((each.action, each.status, each.message) for each in drain.repairs)
-        return (
-            drain.status,
-            drain.reason,
-            drain.note,
-            drain.remedy,
-            tried,
-            _describe_parts(drain, with_serials),
-        )
+        parts = _describe_parts(drain, with_serials)
+        return drain.status, drain.reason, drain.note, drain.remedy, tried, parts
 
     counts = Counter(entry(drain, False) for drain in drains)
     groups = defaultdict(list)
@@ -101,15 +95,10 @@ def _fold(drains: Sequence[DrainStatus]) -> list[list[DrainStatus]]:
 
 def _show_entry(drains: Sequence[DrainStatus]) -> None:
     oldest = drains[0]
-    status = oldest.label
-    note = f" ({oldest.note})"
+    status = oldest.label, STYLES[_COLOURS[oldest.status]]
     age = f", first seen {format_age(oldest.first_seen)}" if oldest.first_seen else ""
     nodes = hostlist.fold(drain.node for drain in drains)
-    say(
-        Text.assemble(
-            "\n", (nodes, "bold"), ": ", (status, STYLES[_COLOURS[oldest.status]]), note, age
-        )
-    )
+    say(Text.assemble("\n", (nodes, "bold"), ": ", status, f" ({oldest.note})", age))
     say_labelled(
         [
             ("Part", _describe_parts(oldest, with_serials=len(drains) == 1)),

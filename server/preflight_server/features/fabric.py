@@ -133,7 +133,7 @@ def load_latest_run(fleet: Fleet) -> FabricRunSummary | None:
         return fabric.load_latest(connection)
 
 
-def load_outcomes(fleet: Fleet, runs: Iterable[FabricRunSummary]) -> list[fabric.Outcome]:
+def load_outcomes(fleet: Fleet, runs: Iterable[FabricRunSummary]) -> list[fabric.RunWithVerdict]:
     """Return each of these runs that is still stored, with its verdict."""
     with fleet.database.read() as connection:
         return [outcome for run in runs if (outcome := fabric.load_outcome(connection, run.id))]

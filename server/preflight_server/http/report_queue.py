@@ -59,7 +59,7 @@ class ReportQueue:
     """The reports to be stored. A lone one is stored at once. Use it only from the event loop."""
 
     def __init__(self, fleet: Fleet) -> None:
-        self._fleet, self._thread = fleet, ThreadPoolExecutor(1, "intake")
+        self._fleet, self._thread = fleet, ThreadPoolExecutor(1, "ingest")
         self._queue, self._bytes = deque[tuple[Submission, asyncio.Future[Ingested]]](), 0
         self._worker: asyncio.Task[None] | None = None
 

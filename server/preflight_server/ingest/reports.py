@@ -57,7 +57,7 @@ class Ingested(NamedTuple):
     is_new: bool
 
 
-Outcome = Ingested | ReusedIdError | UnknownReportError
+IngestResult = Ingested | ReusedIdError | UnknownReportError
 
 
 def ingest_report(fleet: Fleet, report: Report) -> Ingested:
@@ -79,7 +79,7 @@ def ingest_report_in(
 
 def ingest_reports(
     fleet: Fleet, connection: Connection, batch: Sequence[Message], shared: Collection[str] = ()
-) -> list[Outcome]:
+) -> list[IngestResult]:
     """Store and apply a batch of reports and heartbeats, and return the outcome of each.
 
     A node's reports are applied in the order given: the first round takes every node's first
@@ -92,7 +92,7 @@ def ingest_reports(
         rounds[counts[name]][name] = index
         counts[name] += 1
     wall_time = fleet.clock()
-    outcomes: dict[int, Outcome] = {}
+    outcomes: dict[int, IngestResult] = {}
     for indices in rounds.values():
         by_node = {name: batch[index] for name, index in indices.items()}
         for name, outcome in _ingest_round(fleet, connection, by_node, shared, wall_time).items():
@@ -110,7 +110,7 @@ def _ingest_round(
     batch: Mapping[str, Message],
     shared: Collection[str],
     wall_time: float,
-) -> dict[str, Outcome]:
+) -> dict[str, IngestResult]:
     """Ingest one report or heartbeat of each node."""
     settings, now = fleet.settings, uptime_clock.seconds_up(connection, wall_time)
 
@@ -151,9 +151,9 @@ def _ingest_round(
 
 def _select_new(
     batch: Mapping[str, Message], stored: Mapping[UUID, StoredId]
-) -> tuple[dict[str, Message], dict[str, Outcome]]:
+) -> tuple[dict[str, Message], dict[str, IngestResult]]:
     """Return the messages that are to be stored, and an error for each that cannot be."""
-    new, errors = dict[str, Message](), dict[str, Outcome]()
+    new, errors = dict[str, Message](), dict[str, IngestResult]()
     senders = {report_id: found.node for report_id, found in stored.items()}
     check_reports = {(found.node, key) for key, found in stored.items() if found.is_check_report}
     for name, message in batch.items():

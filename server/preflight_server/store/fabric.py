@@ -13,7 +13,7 @@ from preflight.policy.fabric_faults import ALERT_LIFETIME_SECONDS, FabricAlert
 from preflight_server.store.sql import execute_each
 from preflight_server.store.tables import fabric_alerts, fabric_runs
 
-Outcome = tuple[FabricRunSummary, FabricVerdict]
+RunWithVerdict = tuple[FabricRunSummary, FabricVerdict]
 
 
 def serialise_run(
@@ -33,7 +33,7 @@ def append_run(connection: Connection, row: dict[str, str], now: float) -> None:
     connection.execute(insert(fabric_runs), {**row, "stored_at": now})
 
 
-def load_outcome(connection: Connection, run: UUID) -> Outcome | None:
+def load_outcome(connection: Connection, run: UUID) -> RunWithVerdict | None:
     """Return a run's summary and verdict, or None if it is not stored."""
     query = select(fabric_runs.c.summary, fabric_runs.c.verdict).filter_by(id=str(run))
     row = connection.execute(query).first()
@@ -43,7 +43,9 @@ def load_outcome(connection: Connection, run: UUID) -> Outcome | None:
     return summary, FabricVerdict.model_validate_json(row.verdict)
 
 
-def load_outcomes_since(connection: Connection, wall_time: float, limit: int) -> Iterator[Outcome]:
+def load_outcomes_since(
+    connection: Connection, wall_time: float, limit: int
+) -> Iterator[RunWithVerdict]:
     """Yield the summaries and verdicts of the runs measured since then, the latest first."""
     for summary in load_page(connection, limit, None).runs:
         is_recent = summary.measured_at.timestamp() >= wall_time

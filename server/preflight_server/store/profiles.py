@@ -11,7 +11,7 @@ from preflight.model.base_record import Record
 from preflight_server.store import singletons
 
 REFRESH_SECONDS = 1.0
-PROFILES_KEY, EDITION_KEY = "profiles", "profiles-edition"
+PROFILES_KEY, VERSION_KEY = "profiles", "profiles-edition"
 
 
 class PublishedProfiles(Record):
@@ -20,7 +20,7 @@ class PublishedProfiles(Record):
     groups: tuple[ProfileGroup, ...] = ()
 
 
-class Edition(Record):
+class ProfilesVersion(Record):
     """Identifies what is published. It is small, so that checking for a change is cheap."""
 
     id: str = ""  # empty until something is published
@@ -31,7 +31,7 @@ class Edition(Record):
 class _Index:
     """Finds a node's group among the published ones."""
 
-    edition: str = ""
+    version: str = ""
     by_node: dict[str, ProfileGroup] = field(default_factory=dict)
     default: ProfileGroup | None = None
 
@@ -59,11 +59,11 @@ class ProfileCache:
         return NodeProfile()
 
     def _refresh(self, connection: Connection) -> _Index:
-        index, edition = self._index, singletons.load(connection, EDITION_KEY, Edition).id
-        if edition != index.edition:
+        index, version = self._index, singletons.load(connection, VERSION_KEY, ProfilesVersion).id
+        if version != index.version:
             groups = singletons.load(connection, PROFILES_KEY, PublishedProfiles).groups
             by_node = {node: group for group in groups for node in group.nodes or ()}
             default = next((group for group in groups if group.nodes is None), None)
-            index = self._index = _Index(edition, by_node, default)
+            index = self._index = _Index(version, by_node, default)
         self._due_at = time.monotonic() + REFRESH_SECONDS
         return index

@@ -18,7 +18,12 @@ from preflight.model.errors import PreflightError
 from preflight.scheduler.factory import read_topology
 from preflight_server.store import audit, singletons, topology
 from preflight_server.store.database import Database
-from preflight_server.store.profiles import EDITION_KEY, PROFILES_KEY, Edition, PublishedProfiles
+from preflight_server.store.profiles import (
+    PROFILES_KEY,
+    VERSION_KEY,
+    ProfilesVersion,
+    PublishedProfiles,
+)
 
 log = logging.getLogger(__name__)
 
@@ -38,9 +43,9 @@ class ProfilePublisher:
         self._stamp = self._read_stamp = _file_stamp(self._path)
         self._groups = PublishedProfiles(groups=tuple(read_profile_groups(path)) if path else ())
         self._error: str | None = None
-        self._published: Edition | None = None  # as stored when it last matched the file
+        self._published: ProfilesVersion | None = None  # as stored when it last matched the file
         with database.read() as connection:
-            is_first = not singletons.load(connection, EDITION_KEY, Edition).id
+            is_first = not singletons.load(connection, VERSION_KEY, ProfilesVersion).id
         if path and is_first:  # or the first agents would be told that they have none
             self._save()
 
@@ -53,8 +58,8 @@ class ProfilePublisher:
         if self._path and stamp != self._read_stamp:
             self._read(self._path, stamp)
         with self._database.read() as connection:
-            edition = singletons.load(connection, EDITION_KEY, Edition)
-        if edition != self._published and stamp == self._read_stamp and (self._path or edition.id):
+            version = singletons.load(connection, VERSION_KEY, ProfilesVersion)
+        if version != self._published and stamp == self._read_stamp and (self._path or version.id):
             self._save()
 
     def _read(self, path: Path, stamp: object) -> None:
@@ -68,23 +73,23 @@ class ProfilePublisher:
 
     def _save(self) -> None:
         with self._database.write() as connection:
-            before = singletons.load(connection, EDITION_KEY, Edition)
+            before = singletons.load(connection, VERSION_KEY, ProfilesVersion)
             old = singletons.load(connection, PROFILES_KEY, PublishedProfiles)
-            edition = Edition(id=before.id, trouble=self._error)
+            version = ProfilesVersion(id=before.id, trouble=self._error)
             if self._error:
                 if self._error != before.trouble:
                     message = f"invalid profiles file; keeping the last valid one: {self._error}"
                     log.error("%s", message)
                     audit.append(connection, self._clock(), "alert", None, message)
             elif old != self._groups:
-                edition = Edition(id=uuid4().hex)
+                version = ProfilesVersion(id=uuid4().hex)
                 singletons.save(connection, PROFILES_KEY, self._groups)
                 self._audit(connection, _describe_changes(old, self._groups))
             elif before.trouble:
                 self._audit(connection, "the file is valid again, and unchanged")
-            if edition != before:
-                singletons.save(connection, EDITION_KEY, edition)
-        self._published = edition
+            if version != before:
+                singletons.save(connection, VERSION_KEY, version)
+        self._published = version
 
     def _audit(self, connection: Connection, change: str) -> None:
         source = f"from {self._path}" if self._path else "withdrawn, as `profiles` is not set"
