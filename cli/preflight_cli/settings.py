@@ -11,6 +11,8 @@ from preflight.model.settings import DEFAULT_CONFIG, Settings
 from preflight.model.toml_files import read_toml, validate
 from preflight.policy.enforcement import validate_check_pattern
 
+SERVER_CONFIG = DEFAULT_CONFIG.with_name("server.toml")
+
 
 class _CheckedSettings(Settings):
     """Settings whose patterns are compared with the checks that exist.
@@ -24,11 +26,11 @@ class _CheckedSettings(Settings):
         return [validate_check_pattern(pattern) for pattern in patterns]
 
 
-def load_settings(**flags: Any) -> Settings:
+def load_settings(file: Path | None = None, /, **flags: Any) -> Settings:
     """Load and validate the settings. A flag that is None counts as not given."""
-    named = os.environ.get("PREFLIGHT_CONFIG")
+    named = file or os.environ.get("PREFLIGHT_CONFIG")
     path = Path(named) if named else DEFAULT_CONFIG
-    # The default file holds a token and belongs to root; other users do without it.
+    # The default file may hold a token, and belongs to root; other users do without it.
     values = read_toml(path) if named or os.access(path, os.R_OK) else {}
     if values.keys() & {"scripts", "bench_python", "bench_tools", "scontrol"}:
         _refuse_if_others_may_write(path)
@@ -42,6 +44,12 @@ def load_settings(**flags: Any) -> Settings:
     if "node" not in values and (slurm_name := os.environ.get("SLURMD_NODENAME")):
         values["node"], sources["node"] = slurm_name, "SLURMD_NODENAME"
     return validate(_CheckedSettings, values, sources.__getitem__)
+
+
+def load_server_settings(**flags: Any) -> Settings:
+    """Load the settings from the server's own file, if there is one and no other is named."""
+    is_usual = not os.environ.get("PREFLIGHT_CONFIG") and os.path.exists(SERVER_CONFIG)
+    return load_settings(SERVER_CONFIG if is_usual else None, **flags)
 
 
 def _refuse_if_others_may_write(path: Path) -> None:

@@ -18,7 +18,7 @@ from preflight.scheduler.protocol import SchedulerError
 from preflight.scheduler.slurm.node import parse_nodes
 from preflight.scheduler.slurm.scontrol import parse_config
 from preflight.simulate.node import make_node
-from preflight_cli.commands import doctor
+from preflight_cli.doctor import diagnosis
 from preflight_cli.doctor.node import try_torch
 from tests.support.benchmarks import fake_gpus, python_with
 from tests.support.cluster import write_settings
@@ -77,7 +77,7 @@ class Installation:
     def diagnose(self, write=True):
         if write:
             self.write()
-        return doctor.diagnose().findings
+        return diagnosis.diagnose().findings
 
     def problems(self, ignoring=("agent",), write=True):
         found = (n for n in self.diagnose(write) if n.status.is_problem and n.part not in ignoring)
@@ -360,9 +360,9 @@ def test_a_command_from_settings_that_others_may_change_is_not_run(site, tmp_pat
 
 @pytest.mark.slow
 def test_a_part_that_hangs_or_breaks_is_unknown_and_hides_no_other(site, monkeypatch):
-    monkeypatch.setattr(doctor, "TIMEOUT_SECONDS", 3)
-    monkeypatch.setattr(doctor.server, "check_server", lambda *_: time.sleep(30))
-    monkeypatch.setattr(doctor.node, "check_name", lambda *_: 1 / 0)
+    monkeypatch.setattr(diagnosis, "TIMEOUT_SECONDS", 3)
+    monkeypatch.setattr(diagnosis.server, "check_server", lambda *_: time.sleep(30))
+    monkeypatch.setattr(diagnosis.node, "check_name", lambda *_: 1 / 0)
     site.slurm["Prolog"] = "(null)"
     assert_problems(
         site.problems(),

@@ -8,7 +8,7 @@ import pytest
 
 from preflight.scheduler.kubernetes.objects import Toleration
 from preflight.scheduler.kubernetes.tolerations import tolerates_our_taint
-from preflight_cli.commands import doctor
+from preflight_cli.doctor import diagnosis
 from tests.support.chart import install_chart
 from tests.support.kubernetes import TAINT
 from tests.support.processes import preflight, wait_for
@@ -94,7 +94,7 @@ def metadata(name, owner):
 
 def diagnose(*parts):
     """Return the findings of these parts as text. No finding may name Slurm or systemd."""
-    found = doctor.diagnose().findings
+    found = diagnosis.diagnose().findings
     lines = [f"{each.status.value} {each.part}: {each.message} {each.remedy}" for each in found]
     assert list(filter(NOT_KUBERNETES.search, lines)) == []
     return [line for line, each in zip(lines, found, strict=True) if each.part in parts]

@@ -18,11 +18,13 @@ from tests.support.model_configs import CONFIGS
 from tests.support.processes import REPO, require, run
 from tests.support.tokens import operator_token
 
-# These run until they are stopped, take minutes, or need Slurm. tests/system runs them.
+# These run until they are stopped, take minutes, install files or need Slurm.
+# tests/system runs them.
 ONLY_PARSED = {
     "up",
     "demo",
     "server",
+    "setup",
     "agent",
     "bench",
     "fabric",

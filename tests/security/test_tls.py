@@ -48,11 +48,6 @@ def ports(site):
         yield {kind: int(address.rpartition(":")[2]) for kind, address in addresses.items()}
 
 
-def test_the_manuals_certificate_passes_the_strict_rules_of_newer_pythons(site):
-    strictly = "-x509_strict", "-purpose", "sslserver", "-CAfile", "ca.pem", "server.pem"
-    assert run("openssl", "verify", *strictly, cwd=site).returncode == 0
-
-
 @pytest.mark.slow
 def test_agent_command_hook_and_doctor_all_trust_the_sites_authority(
     site, processes, node, tmp_path

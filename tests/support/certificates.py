@@ -1,19 +1,25 @@
-"""An authority and a server's certificate, made by the commands that the manual gives."""
+"""A site's own authority and server certificate, which OpenSSL makes."""
 
-import re
+from tests.support.processes import require, run
 
-from tests.support.processes import REPO, require, run
+COMMANDS = """
+key="-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes"
+openssl req -x509 $key -days $ca_days -subj '/CN=Site CA' -addext keyUsage=critical,keyCertSign \
+    -keyout ca.key -out ca.pem
+openssl req -new $key -subj "/CN=$name" -keyout server.key -out server.csr
+printf '%s\\n' "subjectAltName=DNS:$name" extendedKeyUsage=serverAuth \
+    authorityKeyIdentifier=keyid >server.ext
+openssl x509 -req -in server.csr -CA ca.pem -CAkey ca.key -CAcreateserial -days $days \
+    -extfile server.ext -out server.pem
+"""
 
 
-def make_certificates(folder, name="localhost", days=None):
+def make_certificates(folder, name="localhost", days=730, ca_days=3650):
     """Create ca.pem, server.pem and server.key in the folder."""
     require("openssl")
-    page = (REPO / "docs/reference/security.md").read_text()
-    commands = re.search(r"```sh\nname=head\n(.*?)```", page, re.S)[1]
-    if days is not None:
-        commands = commands.replace("-days 730", f"-days {days}")
     folder.mkdir(exist_ok=True)
-    done = run("sh", "-ec", commands, env={"name": name}, cwd=folder)
+    variables = {"name": name, "days": days, "ca_days": ca_days}
+    done = run("sh", "-ec", COMMANDS, env=variables, cwd=folder)
     assert done.returncode == 0, done.stderr
     return folder
 

@@ -7,7 +7,7 @@ import click
 
 from preflight.model.units import format_count
 from preflight_cli import options
-from preflight_cli.settings import load_settings
+from preflight_cli.settings import load_server_settings
 from preflight_server.store.backup import back_up
 from preflight_server.store.backup import restore as restore_database
 
@@ -20,7 +20,8 @@ HELP_SECTION = "server", 30
 @options.as_json
 def backup(file: Path, db: str | None, as_json: bool) -> None:
     """Copy the server's database to FILE. The server can keep running."""
-    _print_row_counts(back_up(load_settings(db=db).database_url, file), f"Saved in {file}", as_json)
+    rows = back_up(load_server_settings(db=db).database_url, file)
+    _print_row_counts(rows, f"Saved in {file}", as_json)
 
 
 @click.command()
@@ -30,7 +31,7 @@ def backup(file: Path, db: str | None, as_json: bool) -> None:
 def restore(file: Path, db: str | None, as_json: bool) -> None:
     """Fill a new SQLite or PostgreSQL database from the backup FILE."""
     file.open("rb").close()  # fails with the cause, which SQLite would not give
-    rows = restore_database(file, load_settings(db=db).database_url)
+    rows = restore_database(file, load_server_settings(db=db).database_url)
     _print_row_counts(rows, "Restored", as_json)
 
 

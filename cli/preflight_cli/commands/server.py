@@ -9,7 +9,7 @@ import click
 
 from preflight.model.settings import Mode
 from preflight_cli import options
-from preflight_cli.settings import load_settings
+from preflight_cli.settings import load_server_settings
 from preflight_dashboard.app import add_dashboard
 from preflight_server.app import create_app
 from preflight_server.http.serving import (
@@ -51,7 +51,7 @@ def server(**flags: object) -> None:
 
     Every caller needs a token from `preflight token create`.
     """
-    settings = load_settings(**flags)
+    settings = load_server_settings(**flags)
     tls = load_tls(settings)
     if not (tls or settings.insecure_http):
         require_loopback(settings.host)

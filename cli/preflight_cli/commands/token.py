@@ -6,20 +6,23 @@ It opens the database directly, so it needs no token itself.
 import json
 import re
 import sys
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 
 import click
-from sqlalchemy import Connection
 
 from preflight.model import hostlist
 from preflight.model.errors import PreflightError
 from preflight.model.units import format_count
 from preflight_cli import options
-from preflight_cli.options import whoami
-from preflight_cli.settings import load_settings
-from preflight_server.store import audit, tokens
+from preflight_cli.server_database import (
+    describe_token,
+    issue_tokens,
+    log_action,
+    open_server_database,
+)
+from preflight_cli.settings import load_server_settings
+from preflight_server.store import tokens
 from preflight_server.store.database import Database, open_database
 from preflight_server.store.tokens import Role, TokenInfo, token_id
 
@@ -32,7 +35,7 @@ ROLES = click.Choice(["agent", "reader", "tester", "operator"])
 def token() -> None:
     """Create, list and revoke the server's tokens.
 
-    These open its database, so run them as the server's user, with its settings.
+    These open its database, so run them on the server's machine, as root or as its user.
     """
 
 
@@ -56,16 +59,10 @@ def create(
     if each and not nodes:
         raise PreflightError("--each needs --role agent and --nodes LIST")
     names = hostlist.expand(nodes) if nodes else []
-    folded = hostlist.fold(names) or None
-    scopes: Sequence[str | None] = names if each else [folded]
+    scopes: Sequence[str | None] = names if each else [hostlist.fold(names) or None]
     with _database(db, must_exist=False) as database, database.write() as connection:
         is_first = not tokens.list_tokens(connection)
-        created = tokens.create_tokens(connection, role, scopes, name)
-        if len(created) > 1:
-            what = f"{len(created)} agent tokens{_named(name)}, one for each of {folded}"
-        else:
-            what = _describe(token_id(created[0]), role, name, folded)
-        _audit(connection, f"created {what}")
+        created = issue_tokens(connection, role, scopes, name)
     if is_first:  # another user, or other settings, would have been given a new database
         note = "the token works only on a server that uses this database"
         click.echo(f"preflight: stored in {database.name}; {note}", err=True)
@@ -122,11 +119,11 @@ def revoke(arguments: Sequence[str], db: str | None, as_json: bool) -> None:
                 "see `preflight token list`"
             )
         revoked = [issued[id] for id in ids]
-        descriptions = [_describe(t.id, t.role, t.name, t.nodes) for t in revoked]
+        descriptions = [describe_token(t.id, t.role, t.name, t.nodes) for t in revoked]
         with database.write() as connection:
             tokens.revoke_ids(connection, ids)
             count = f"{format_count(len(revoked), 'token')}: " if revoked[1:] else ""
-            _audit(connection, f"revoked {count}{'; '.join(descriptions)}")
+            log_action(connection, f"revoked {count}{'; '.join(descriptions)}")
     if as_json:
         _print_json("revoked", revoked)
     else:
@@ -156,20 +153,9 @@ def _ids(arguments: Sequence[str]) -> Iterator[str]:
 
 
 def _database(db: str | None, must_exist: bool = True) -> AbstractContextManager[Database]:
-    return open_database(load_settings(db=db).database_url, must_exist)
-
-
-def _audit(connection: Connection, message: str) -> None:
-    actor = audit.format_actor(whoami(), "database access")
-    audit.append(connection, time.time(), "operator", None, message, actor)
-
-
-def _describe(id: str, role: str, name: str | None, nodes: str | None) -> str:
-    return f"{role} token {id}{_named(name)}" + (f" for {nodes}" if nodes else "")
-
-
-def _named(name: str | None) -> str:
-    return f" ({name})" if name else ""
+    if db:
+        return open_database(db, must_exist)
+    return open_server_database(load_server_settings(), must_exist)
 
 
 def _print_json(key: str, issued: Sequence[TokenInfo]) -> None:

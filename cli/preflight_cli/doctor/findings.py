@@ -19,6 +19,8 @@ class ServiceAdvice(NamedTuple):
     restart_agent: str
     agent_log: str
     server_status: str
+    renew_certificate: str
+    renew_authority: str
 
 
 SYSTEMD = ServiceAdvice(
@@ -27,12 +29,20 @@ SYSTEMD = ServiceAdvice(
     restart_agent="systemctl restart preflight-agent",
     agent_log="`journalctl -u preflight-agent`",
     server_status="`systemctl status preflight-server`",
+    renew_certificate="Run `preflight setup server` again. If the certificate is your own, "
+    "replace it first.",
+    renew_authority="Run `preflight setup server` again, and then `preflight setup node` on each "
+    "node. If the authority is your own, replace ca.pem on the server first.",
 )
 PODS = ServiceAdvice(
     start_agent="See the log of this node's agent pod.",
     restart_agent="Delete this node's agent pod, and its DaemonSet starts another.",
     agent_log="the log of its pod",
     server_status="the server's log",
+    renew_certificate="Renew your own Secret and restart the server, or delete the Secret "
+    "preflight-generated-tls and run `helm upgrade`.",
+    renew_authority="Change `tls.ca`, or delete the Secret preflight-generated-tls, and run "
+    "`helm upgrade`.",
 )
 
 

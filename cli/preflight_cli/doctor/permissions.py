@@ -2,6 +2,8 @@
 
 import os
 import pwd
+import stat
+from collections.abc import Sequence
 from pathlib import Path
 
 
@@ -21,3 +23,14 @@ def can_access(user: str, path: Path, access: int) -> bool:
         return bool(status.st_mode & access)
 
     return allows(path, access) and all(allows(folder, os.X_OK) for folder in path.parents)
+
+
+def find_writable_by_others(paths: Sequence[Path]) -> Path | None:
+    """Return the first of these paths or their parents that a user other than root can change."""
+    for path in dict.fromkeys(step for leaf in paths for step in (leaf, *leaf.parents)):
+        status = path.stat()
+        is_sticky = status.st_mode & stat.S_ISVTX and stat.S_ISDIR(status.st_mode)
+        unsafe_bits = 0o002 if status.st_gid == 0 else 0o022
+        if status.st_uid != 0 or (status.st_mode & unsafe_bits and not is_sticky):
+            return path
+    return None

@@ -5,13 +5,11 @@ import os
 import re
 import shutil
 import stat
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-import preflight
 from preflight.machine.commands import CommandRunner
 from preflight.machine.missing_readings import known
 from preflight.model import hostlist
@@ -34,17 +32,17 @@ from preflight_cli.doctor.findings import (
     unknown,
     warn,
 )
-from preflight_cli.doctor.permissions import can_access
+from preflight_cli.doctor.permissions import can_access, find_writable_by_others
 from preflight_cli.doctor.server import fetch_drains, tls_finding
+from preflight_cli.shipped import HOOK_FOLDER, HOOK_HELPERS, HOOKS, command_path
 
 CONNECTION_SETTINGS = ("server", "token", "ca")
 CONFIGLESS_FOLDER = Path("/run/slurm/conf")
-INSTALL_FOLDER = Path("/usr/local/libexec/preflight")
 HOOK_SEARCH_PATH = "/usr/local/bin:/usr/bin:/bin:/opt/slurm/bin"  # as the hooks set it
-HELPER_SOURCES = {
-    f"preflight-hook-{part}": Path(hook_client.__file__).with_name(f"{part}.py")
-    for part in ("client", "drain", "admission")
-} | {"preflight-hook-node": Path(preflight.__file__).parent / "scheduler/slurm/node.py"}
+NEEDED_FLAGS = {
+    "PrologFlags": ["Alloc", "DeferBatch"],
+    "SchedulerParameters": ["nohold_on_prolog_fail"],
+}
 MAX_SCRIPT_BYTES = 1 << 18
 MAX_PROGRAMS = 200
 MAX_CALL_DEPTH = 3
@@ -154,7 +152,7 @@ def _check_files(hook: Hook, config: SchedulerConfig, ours: Path | None) -> Iter
 
 
 def _explain_missing_hook(hook: Hook, config: SchedulerConfig, runs_here: bool) -> DoctorFinding:
-    programs, ours = _configured_programs(hook, config), INSTALL_FOLDER / hook.file_name
+    programs, ours = _configured_programs(hook, config), HOOK_FOLDER / hook.file_name
     harm = "no job is checked" if hook is PROLOG else "faults that a job leaves are found late"
     report = fail if hook is PROLOG else warn
     if not programs:
@@ -192,17 +190,21 @@ def _check_hook_settings(hook: Hook, config: SchedulerConfig) -> Iterator[Doctor
             yield fail(hook.key, message, f"Set SlurmdUser=root {RECONFIGURE}")
 
 
+def missing_flags(key: str, config: SchedulerConfig) -> list[str]:
+    """Return the flags that a key of `NEEDED_FLAGS` lacks, and that this release of Slurm has."""
+    known_flags = (f for f in NEEDED_FLAGS[key] if f != "DeferBatch" or config.release >= (22, 5))
+    return [flag for flag in known_flags if not config.has(key, flag)]
+
+
 def _check_prolog_flags(config: SchedulerConfig) -> Iterator[DoctorFinding]:
-    prolog_flags = ["Alloc", "DeferBatch"] if config.release >= (22, 5) else ["Alloc"]
-    recommended = (
-        ("PrologFlags", prolog_flags, "a job can start before all of its nodes are checked"),
-        ("SchedulerParameters", ["nohold_on_prolog_fail"], "a refused job is held, not requeued"),
-    )
-    for key, flags, harm in recommended:
-        if missing := ",".join(flag for flag in flags if not config.has(key, flag)):
+    for key, harm in (
+        ("PrologFlags", "a job can start before all of its nodes are checked"),
+        ("SchedulerParameters", "a refused job is held, not requeued"),
+    ):
+        if missing := ",".join(missing_flags(key, config)):
             yield warn(key, f"lacks {missing}, so {harm}", f"Add {missing} to {key} {RECONFIGURE}")
         else:
-            yield ok(key, f"has {','.join(flags)}")
+            yield ok(key, "has the flags that the prolog needs")
 
 
 def _check_scontrol_path(context: Context) -> Iterator[DoctorFinding]:
@@ -258,7 +260,7 @@ def find_hook(hook: Hook, config: SchedulerConfig) -> Path | None:
                 # Its folder is in a variable, so try the likely ones.
                 if (program.parent / name).exists():
                     paths.append(program.parent / name)
-                paths.append(INSTALL_FOLDER / name)
+                paths.append(HOOK_FOLDER / name)
             called += [callee for path in paths for callee in _programs_at(path, name)]
         programs = sorted(dict.fromkeys(called), key=lambda path: path.name != name)
     return None
@@ -276,39 +278,34 @@ def _check_installed_files(hook: Hook, ours: Path) -> Iterator[DoctorFinding]:
     """Check that a hook and its helpers are complete, current, runnable and root's alone."""
     part, name, target = hook.key, hook.file_name, ours.resolve()
     folder = target.parent
-    # An editable install's copy may be out of date, so a checkout's comes first.
-    shipped = Path(preflight.__file__).parents[1] / "deploy/bin" / name
-    sources = {target: shipped if shipped.exists() else _installed_path(name)}
+    sources = {target: HOOKS[name]}
     if hook is not HEALTH_CHECK:
-        sources |= {folder / helper: source for helper, source in HELPER_SOURCES.items()}
+        sources |= {folder / helper: source for helper, source in HOOK_HELPERS.items()}
     if missing := [path.name for path in sources if not path.is_file()]:
         message = f"{folder} lacks {', '.join(missing)}, so jobs start unchecked"
         yield fail(part, message, _install_command(folder))
         return
-    if unsafe := _find_writable_by_others([ours.parent, *sources]):
+    if unsafe := find_writable_by_others([ours.parent, *sources]):
         remedy = f"chown root {unsafe} && chmod go-w {unsafe}"
         yield fail(part, f"a non-root user can change {unsafe}, and so what Slurm runs", remedy)
         return
-    if not sources[target].is_file():
-        message = f"cannot tell whether it is up to date, since {sources[target]} is missing"
-        yield unknown(part, message, "Install Preflight again.")
-    elif outdated := [p.name for p in sources if p.read_bytes() != sources[p].read_bytes()]:
+    if outdated := [p.name for p in sources if p.read_bytes() != sources[p].read_bytes()]:
         message = f"files in {folder} differ from this release: {', '.join(outdated)}"
         yield fail(part, message, _install_command(folder))
     elif hook is HEALTH_CHECK:
         if not shutil.which("preflight", path=f"{folder}:{HOOK_SEARCH_PATH}:/usr/sbin:/sbin"):
-            remedy = f"ln -s {_installed_path('preflight')} {folder}/"
+            remedy = f"ln -s {command_path()} {folder}/"
             yield fail(part, "there is no `preflight` command beside it or on its PATH", remedy)
     else:
         yield from _check_python(part, folder)
         if (folder.parent / "pyvenv.cfg").exists():
             message = f"{folder} is in a Python environment; if that is removed, Slurm drains nodes"
-            remedy = f"{_install_command(INSTALL_FOLDER)}, and use those paths in slurm.conf"
+            remedy = f"{_install_command(HOOK_FOLDER)}, and use those paths in slurm.conf"
             yield warn(part, message, remedy)
 
 
 def _install_command(folder: Path) -> str:
-    return f"install -D -m 755 -t {folder} {_installed_path('preflight-*')}"
+    return f"install -D -m 755 -t {folder} {command_path()}-*"
 
 
 def _check_python(part: str, folder: Path) -> Iterator[DoctorFinding]:
@@ -316,25 +313,14 @@ def _check_python(part: str, folder: Path) -> Iterator[DoctorFinding]:
     python = shutil.which("python3", path=f"{folder}:{HOOK_SEARCH_PATH}")
     if python is None:
         yield fail(part, f"there is no python3 in {folder} or {HOOK_SEARCH_PATH}", remedy)
-    elif unsafe := _find_writable_by_others([Path(python).resolve()]):
+    elif unsafe := find_writable_by_others([Path(python).resolve()]):
         yield fail(part, f"a non-root user can change {unsafe}, and so the hooks' Python", remedy)
     else:
         code = "import _socket,sys;[compile(open(f,'rb').read(),f,'exec') for f in sys.argv[1:]]"
-        helpers = [str(folder / name) for name in HELPER_SOURCES]
+        helpers = [str(folder / name) for name in HOOK_HELPERS]
         result = known(CommandRunner().run("python3", [python, "-IS", "-c", code, *helpers], 5))
         if result is None or result.code:
             yield fail(part, f"{python} cannot run the hooks, so jobs start unchecked", remedy)
-
-
-def _find_writable_by_others(paths: Sequence[Path]) -> Path | None:
-    """Return the first of these paths or their parents that a user other than root can change."""
-    for path in dict.fromkeys(step for leaf in paths for step in (leaf, *leaf.parents)):
-        status = path.stat()
-        is_sticky = status.st_mode & stat.S_ISVTX and stat.S_ISDIR(status.st_mode)
-        unsafe_bits = 0o002 if status.st_gid == 0 else 0o022
-        if status.st_uid != 0 or (status.st_mode & unsafe_bits and not is_sticky):
-            return path
-    return None
 
 
 def _programs_at(path: Path, name: str) -> list[Path]:
@@ -358,8 +344,3 @@ def _read_script(path: Path) -> str:
     except OSError:
         return ""
     return "" if b"\0" in data else data.decode(errors="replace")
-
-
-def _installed_path(name: str) -> Path:
-    command = Path(sys.argv[0]).resolve()
-    return (command if command.name == "preflight" else Path(sys.executable)).parent / name

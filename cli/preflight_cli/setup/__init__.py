@@ -1,0 +1,1 @@
+"""Installs the server, or a node's agent and hooks, for `preflight setup`."""

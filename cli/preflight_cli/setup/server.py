@@ -1,0 +1,130 @@
+"""Sets up the server: its settings, certificates, service and tokens, and the nodes' bundle."""
+
+import os
+import socket
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import click
+from sqlalchemy import Connection
+
+from preflight.model import hostlist
+from preflight.model.errors import PreflightError
+from preflight.model.settings import Settings
+from preflight_cli.server_database import issue_tokens, open_server_database
+from preflight_cli.settings import load_settings
+from preflight_cli.setup import services
+from preflight_cli.setup.bundle import Bundle, read_bundle
+from preflight_cli.setup.certificates import PEM, issue_certificates, read_certificates
+from preflight_cli.setup.files import Installation, make_folder, replace_file
+from preflight_cli.setup.node import NODE_TOKEN, client_settings, unusual_scontrol
+from preflight_server.http.serving import load_tls
+from preflight_server.store.tokens import filter_valid, find_bearer, token_digest
+
+SERVICE, USER = "preflight-server", "preflight"
+STATE_DIR = "/var/lib/preflight-server"  # the unit's StateDirectory
+BUNDLE, OPERATOR_TOKEN = "bundle.json", "operator.token"
+TOKEN_NAME = "setup"
+START_SECONDS = 1800  # it listens only once it has upgraded its database
+
+
+def set_up_server(installation: Installation, names: Sequence[str], nodes: Sequence[str]) -> bool:
+    """Install the server under these host names, and return whether it was started."""
+    etc, is_live = installation.etc, not installation.prefix
+    group = _prepare_user() if is_live else -1
+    settings = _write_settings(installation, group)
+    if settings.tls_cert == etc / "server.pem":
+        issue_certificates(installation, names)
+    load_tls(settings)  # a running server is not restarted with a certificate that it would refuse
+    services.install_unit(installation, SERVICE)
+    if is_live:
+        _share_with_server(etc / "server.key", group)
+        services.link_command()
+    # The server comes first, or the tokens would upgrade the database under an older release.
+    if is_started := is_live and services.restart(SERVICE):
+        _wait_until_listening(settings)
+
+    bundle = _describe_server(names[0], settings.port, etc / "ca.pem")
+    waiting = _write_tokens(etc, settings, bundle, nodes)
+    if not (etc / NODE_TOKEN).exists():  # where an agent runs too, the file is the agent's
+        values = client_settings(bundle, etc / OPERATOR_TOKEN)
+        installation.write_settings("preflight.toml", values, 0o600)
+    if waiting:
+        click.echo(f"Next, run `preflight setup node` with {etc / BUNDLE} on {waiting}")
+    return is_started
+
+
+def _prepare_user() -> int:
+    """Create the server's user and state folder, and return the group that the server runs in."""
+    user, state_dir = services.create_user(USER), Path(STATE_DIR)
+    if not state_dir.exists():
+        make_folder(state_dir, 0o700)
+        os.chown(state_dir, user.pw_uid, user.pw_gid)
+    return state_dir.stat().st_gid  # systemd gives it to whichever user the site has chosen
+
+
+def _write_settings(installation: Installation, group: int) -> Settings:
+    """Write the server's settings, or keep the site's, and return them as the server reads them."""
+    tls = {"tls_cert": installation.etc / "server.pem", "tls_key": installation.etc / "server.key"}
+    values = {"state_dir": installation.path(STATE_DIR), "host": "0.0.0.0"} | unusual_scontrol()
+    path = installation.write_settings("server.toml", values | tls, 0o640, group)
+    settings = load_settings(path)
+    if not settings.tls_cert:
+        lines = " and ".join(f'{key} = "{file}"' for key, file in tls.items())
+        raise PreflightError(f"{path} has no TLS; put {lines} at its top, and run this again")
+    return settings
+
+
+def _share_with_server(key: Path, group: int) -> None:
+    """Let the server, and nobody else, read a key that the site may have copied here."""
+    if key.is_file() and not key.is_symlink():
+        os.chown(key, 0, group)
+        key.chmod(0o640)
+
+
+def _wait_until_listening(settings: Settings) -> None:
+    deadline = time.monotonic() + START_SECONDS
+    while time.monotonic() < deadline:
+        services.require_active(SERVICE)
+        with suppress(OSError), socket.create_connection((settings.host, settings.port), timeout=5):
+            return
+        time.sleep(0.2)
+    raise PreflightError(f"the server is not listening; {services.log_advice(SERVICE)}")
+
+
+def _describe_server(name: str, port: int, ca: Path) -> Bundle:
+    """Return a bundle with no tokens yet. A key that the site has left in `ca` stays out of it."""
+    authorities = read_certificates(ca) if ca.exists() else []
+    pem = b"".join(authority.public_bytes(PEM) for authority in authorities).decode()
+    host = f"[{name}]" if ":" in name else name
+    return Bundle(server=f"https://{host}:{port}", ca=pem or None, tokens={})
+
+
+def _write_tokens(etc: Path, settings: Settings, bundle: Bundle, nodes: Sequence[str]) -> str:
+    """Write the operator's token and the bundle, and return the nodes for which that has changed.
+
+    Tokens that are still valid stay as they are.
+    """
+    old = read_bundle(etc / BUNDLE) if (etc / BUNDLE).exists() else None
+    operator_file = etc / OPERATOR_TOKEN
+    operator = operator_file.read_text().strip() if operator_file.exists() else ""
+    with open_server_database(settings) as database, database.write() as connection:
+        bundle.tokens = _still_valid(connection, old.tokens if old else {})
+        if added := [node for node in nodes if node not in bundle.tokens]:
+            created = issue_tokens(connection, "agent", added, TOKEN_NAME)
+            bundle.tokens |= zip(added, created, strict=True)
+        if is_new := not find_bearer(connection, operator):
+            (operator,) = issue_tokens(connection, "operator", [None], TOKEN_NAME)
+    if is_new:
+        replace_file(operator_file, f"{operator}\n".encode(), 0o600)
+    if bundle != old:
+        replace_file(etc / BUNDLE, f"{bundle.model_dump_json(indent=1)}\n".encode(), 0o600)
+    is_same_server = old and (old.server, old.ca) == (bundle.server, bundle.ca)
+    return hostlist.fold(added if is_same_server else bundle.tokens)
+
+
+def _still_valid(connection: Connection, tokens: dict[str, str]) -> dict[str, str]:
+    valid = filter_valid(connection, map(token_digest, tokens.values()))
+    return {node: token for node, token in tokens.items() if token_digest(token) in valid}
