@@ -31,9 +31,17 @@ services:
   first-run:
     <<: *preflight
     entrypoint: [preflight-first-run]
-    command: [/tokens, "${NODE_NAME:-container}"]
-    environment: *database
-    volumes: ["agent-token:/tokens/agent", "prometheus-token:/tokens/prometheus"]
+    command: [/site, /tokens]
+    environment:
+      <<: *database
+      SERVER_NAME: ${SERVER_NAME:-localhost}
+      NODE_NAME: ${NODE_NAME:-container}
+      NODES: ${NODES:-}
+    volumes:
+      - site:/site
+      - server-tls:/tokens/server
+      - agent-token:/tokens/agent
+      - prometheus-token:/tokens/prometheus
     networks: [database]
     depends_on:
       db: {condition: service_healthy}
@@ -44,9 +52,10 @@ services:
     command: [server, --host, 0.0.0.0, --port, "8420"]
     environment:
       <<: *database
-      PREFLIGHT_INSECURE_HTTP: "true" # within Compose's own network
-    # Plain HTTP, so never further than this. docs/reference/server.md adds TLS for other machines.
-    ports: ["127.0.0.1:8420:8420"]
+      PREFLIGHT_TLS_CERT: /tokens/server/server.pem
+      PREFLIGHT_TLS_KEY: /tokens/server/server.key
+    volumes: ["server-tls:/tokens/server:ro"]
+    ports: ["${SERVER_ADDRESS:-127.0.0.1}:8420:8420"]
     networks: [database, default]
     ulimits: {nofile: 65536}
     healthcheck:
@@ -55,7 +64,8 @@ services:
         - python
         - -c
         - >-
-          import http.client as h; c = h.HTTPConnection('127.0.0.1', 8420);
+          import http.client as h, ssl; ca = ssl.create_default_context(cafile='/tokens/server/ca.pem');
+          c = h.HTTPSConnection('127.0.0.1', 8420, context=ca);
           c.request('GET', '/healthz'); raise SystemExit(c.getresponse().status != 200)
       interval: 10s
       timeout: 5s
@@ -66,9 +76,10 @@ services:
   agent:
     <<: *preflight
     restart: unless-stopped
-    command: [agent, --server, "http://server:8420", --node, "${NODE_NAME:-container}", --no-bench]
+    command: [agent, --server, "https://server:8420", --node, "${NODE_NAME:-container}", --no-bench]
     environment:
       PREFLIGHT_CONFIG: /tokens/agent/preflight.toml
+      PREFLIGHT_CA: /tokens/agent/ca.pem
     volumes: ["agent-token:/tokens/agent:ro", "agent-state:/var/lib/preflight"]
     depends_on:
       server: {condition: service_healthy}
@@ -114,3 +125,5 @@ volumes:
   grafana-data:
   prometheus-data:
   prometheus-token:
+  server-tls:
+  site:

@@ -34,7 +34,7 @@ FROM ${PYTHON} AS server
 # A new volume takes the owner and mode of the folder that it is mounted on.
 RUN useradd --uid 10001 --user-group --no-create-home --shell /usr/sbin/nologin preflight \
     && install --directory --owner preflight --group preflight \
-        /var/lib/preflight /tokens/agent /tokens/prometheus
+        /var/lib/preflight /site /tokens/agent /tokens/prometheus /tokens/server
 COPY --from=build /opt/preflight /opt/preflight
 ENV PATH=/opt/preflight/bin:$PATH
 ENV PREFLIGHT_STATE_DIR=/var/lib/preflight

@@ -9,7 +9,7 @@ scrape_configs:
   - job_name: preflight # the alerts and the dashboard rely on this name
     authorization:
       credentials_file: /tokens/prometheus/token # from `preflight token create --role reader`
-    #scheme: https
-    #tls_config: {ca_file: /etc/preflight/ca.pem}
+    scheme: https
+    tls_config: {ca_file: /tokens/prometheus/ca.pem}
     static_configs:
       - targets: ["server:8420"] # each server process, and not a load balancer

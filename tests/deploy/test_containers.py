@@ -1,6 +1,9 @@
 """The Compose file and the image. No container runs: their commands run directly on this host."""
 
+import json
+import os
 import re
+import ssl
 from pathlib import Path
 
 import httpx
@@ -8,35 +11,29 @@ import pytest
 import yaml
 
 from preflight.model.toml_files import read_toml
+from preflight_cli.shipped import FOLDER as SHIPPED
 from tests.support import postgres as database
 from tests.support.messages import mentions
 from tests.support.processes import BIN, LISTENING, REPO, free_port, require, run, wait_for
 from tests.support.tokens import token_command
 
-PAGE = (REPO / "docs/reference/server.md").read_text()
 DOCKERFILE = (REPO / "deploy/Dockerfile").read_text()
 PASSWORDS = {"POSTGRES_PASSWORD": database.PASSWORD, "GRAFANA_PASSWORD": "another"}
-EVERY_ADDRESS = {"SERVER_ADDRESS": "0.0.0.0", "GRAFANA_ADDRESS": "0.0.0.0"}  # from an old .env
 
 
-def compose_config(folder, variables, *files):
+def compose_config(folder, variables):
     require("docker-compose")
     (folder / "env").write_text("".join(f"{key}={value}\n" for key, value in variables.items()))
-    named = [word for file in (REPO / "docker-compose.yml", *files) for word in ("--file", file)]
-    command = "docker-compose", *named, "--env-file", folder / "env", "--profile", "monitoring"
+    files = "--file", REPO / "docker-compose.yml", "--env-file", folder / "env"
+    command = "docker-compose", *files, "--profile", "monitoring"
     return run("env", "-i", "PATH=/usr/local/bin:/usr/bin:/bin", *command, "config")
 
 
 @pytest.fixture(scope="module")
 def services(tmp_path_factory):
-    """The resolved services, checked with the manual's override file, which only adds one."""
-    folder = tmp_path_factory.mktemp("compose")
-    (folder / "override.yml").write_text(re.search(r"```yaml\n(.*?)```", PAGE, re.S)[1])
-    done = compose_config(folder, PASSWORDS | EVERY_ADDRESS, folder / "override.yml")
+    done = compose_config(tmp_path_factory.mktemp("compose"), PASSWORDS | {"NODES": "n[001-002]"})
     assert done.returncode == 0, done.stderr
-    found = yaml.safe_load(done.stdout)["services"]
-    assert found.pop("tls-server")
-    return found
+    return yaml.safe_load(done.stdout)["services"]
 
 
 @pytest.mark.parametrize("missing", PASSWORDS)
@@ -56,9 +53,13 @@ def test_ports_are_on_loopback_and_what_is_mounted_exists(services):
     assert [(REPO / source).exists() for source in sources] == [True] * 3
 
 
-def test_only_the_server_that_is_published_on_loopback_allows_plain_http(services):
-    assert services["server"]["environment"]["PREFLIGHT_INSECURE_HTTP"] == "true"
+def test_nothing_allows_plain_http_and_only_the_first_run_sees_the_authoritys_key(services):
+    assert "INSECURE" not in yaml.dump(services)
     assert not re.search("^ENV .*INSECURE", DOCKERFILE, re.M)
+    mounts = {name: service.get("volumes", ()) for name, service in services.items()}
+    assert [name for name in mounts if any(v[:5] == "site:" for v in mounts[name])] == ["first-run"]
+    for volume in mounts["first-run"]:  # or it would belong to root
+        assert mentions(DOCKERFILE, volume.split(":")[1])
 
 
 def test_the_servers_image_is_not_run_as_root_and_the_context_has_every_source():
@@ -67,6 +68,8 @@ def test_the_servers_image_is_not_run_as_root_and_the_context_has_every_source()
     project = read_toml(REPO / "pyproject.toml")
     wheel = project["tool"]["hatch"]["build"]["targets"]["wheel"]
     needed = ["pyproject.toml", project["project"]["readme"], *wheel["packages"]]
+    shipped = (file for file in SHIPPED.iterdir() if file.is_symlink())
+    needed += [str(file.resolve().relative_to(REPO)) for file in shipped]
     needed += [*wheel["shared-scripts"], *re.findall(r"/src/(\S+)", DOCKERFILE)]
     included = re.findall(r"^!(.*)", (REPO / ".dockerignore").read_text(), re.M)
     assert [p for p in needed if not any(f"{p}/".startswith(f"{ok}/") for ok in included)] == []
@@ -87,6 +90,7 @@ def test_a_first_start_gives_the_agent_and_prometheus_tokens_that_work(
         "8420": str(port),
         "5432": str(postgres.port),
         "/tokens": str(tmp_path),
+        "/site": str(tmp_path / "site"),
     }
 
     def on_host(text):
@@ -105,20 +109,23 @@ def test_a_first_start_gives_the_agent_and_prometheus_tokens_that_work(
         words = map(on_host, services[service]["healthcheck"]["test"][1:])
         return run(*words, env={"PATH": env["PATH"]}).returncode == 0
 
-    for volume in ("agent", "prometheus"):
+    for volume in ("agent", "prometheus", "server", "site"):
         (tmp_path / volume).mkdir()
     first_run, env = service_command("first-run")
     assert is_healthy("db")
     assert not is_healthy("server")
     done = run(*first_run, env=env)
-    assert (done.returncode, done.stdout.count(str(tmp_path))) == (0, 2), done.stderr
+    assert done.returncode == 0, done.stderr
+    bundle = json.loads((tmp_path / "site/etc/preflight/bundle.json").read_text())
+    assert list(bundle["tokens"]) == ["n001", "n002"]
+    assert sorted(os.listdir(tmp_path / "server")) == ["ca.pem", "server.key", "server.pem"]
     assert "pf_" not in done.stdout + done.stderr
 
     # A second start replaces only a token that is no longer valid.
     token_file = tmp_path / "prometheus/token"
     token_command("revoke", "-", stdin=token_file.read_text(), env=env)
-    (line,) = run(*first_run, env=env).stdout.splitlines()
-    assert mentions(line, token_file)
+    again = run(*first_run, env=env).stdout
+    assert re.findall("^Wrote .*?(/.*)", again, re.M) == [str(token_file)]
 
     command, env = service_command("server")
     processes.start("server", *command, env=env).wait_for_output(LISTENING)
@@ -133,11 +140,14 @@ def test_a_first_start_gives_the_agent_and_prometheus_tokens_that_work(
     (job,) = yaml.safe_load((tmp_path / "prometheus.yml").read_text())["scrape_configs"]
     assert job["authorization"]["credentials_file"] == str(token_file)
     with httpx.Client(
-        base_url=f"http://{job['static_configs'][0]['targets'][0]}",
+        verify=ssl.create_default_context(cafile=job["tls_config"]["ca_file"]),
+        base_url=f"{job['scheme']}://{job['static_configs'][0]['targets'][0]}",
         headers={"Authorization": f"Bearer {token_file.read_text().strip()}"},
         trust_env=False,
         timeout=30,
     ) as reader:
         assert reader.get("/metrics").status_code == 200
         nodes = wait_for(lambda: reader.get("/api/v1/nodes").json()["nodes"], "a report", 90)
+        token = {"Authorization": f"Bearer {bundle['tokens']['n001']}"}
+        assert reader.get("/api/v1/nodes/n001/standing", headers=token).status_code == 200
     assert [node["name"] for node in nodes] == ["container"]

@@ -62,13 +62,12 @@ def test_every_expression_selects_series_that_a_real_scrape_over_tls_gives(proce
     assert linted.returncode == 0, linted.stderr
     assert [name for name in re.findall(r"TYPE (preflight_\w+)", text) if name not in PAGE] == []
 
-    (tmp_path / "token").write_text(token)
-    config = re.sub(r"#(?=scheme|tls_config)", "", (FOLDER / "prometheus.yml").read_text())
+    (site / "token").write_text(token)
+    config = (FOLDER / "prometheus.yml").read_text()
     for shipped, local in {
         "scrape_interval: 30s": "scrape_interval: 1s",
         "alerts.yml]": f"{FOLDER}/alerts.yml]",
-        "/tokens/prometheus": str(tmp_path),
-        "/etc/preflight": str(site),
+        "/tokens/prometheus": str(site),
         "server:8420": address.removeprefix("https://"),
     }.items():
         config = config.replace(shipped, local)
