@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from preflight.model.errors import PreflightError
+from preflight_agent.hook_listener import _parse_job
 from preflight_agent.hooks.client import ask_agent
 from preflight_agent.loop import check_runs, jobs
 from preflight_agent.loop.check_runs import FIRST_JITTER, LATER_JITTER
@@ -105,7 +106,8 @@ def test_job_events_are_kept_until_they_are_acknowledged(rig, node, monkeypatch)
     def unreachable(*_):
         raise PreflightError("no answer")
 
-    rig.with_server().prolog("0,1", user="ana", name="$(reboot)\n\udcff", comment="x" * 5000)
+    fields = b"41", b"0,1", b"ana", b"$(reboot)\n\0\xff", b"x" * 5000
+    rig.with_server().gate.before_job(_parse_job("".join(f" {field.hex()}" for field in fields)))
     rig.epilog("0,1")
     rig.prolog(job="")
     with monkeypatch.context() as patch:
@@ -116,7 +118,7 @@ def test_job_events_are_kept_until_they_are_acknowledged(rig, node, monkeypatch)
     rig.prolog(job="42")
     refused, end, start = rig.check().server.get("jobs")["jobs"]
     assert [each["event"] for each in (start, end, refused)] == ["start", "end", "refused"]
-    assert (start["user"], start["name"], start["gpus"]) == ("ana", "$(reboot) ?", "0,1")
+    assert (start["user"], start["name"], start["gpus"]) == ("ana", "$(reboot) \ufffd", "0,1")
     assert rig.agent.jobs.unreported_events() == []
 
 
