@@ -41,7 +41,6 @@ def render_html(answer: Acceptance) -> bytes:
     tables = [columns[start : start + COLUMNS_PER_TABLE] for start in columns[::COLUMNS_PER_TABLE]]
     page = templates.get_template("acceptance_report.html").render(
         answer=answer,
-        fold=hostlist.fold,
         cells={node.name: _node_cells(answer, node) for node in answer.nodes},
         tables=tables or [[]],  # with no benchmarks, one table still lists the verdicts
         hardware=hardware,

@@ -337,7 +337,10 @@ def _shared_length(one: str, other: str) -> int:
 
 
 def _shorten(names: Sequence[str]) -> dict[str, str]:
-    """Return a short label for each name, which keeps the place where it differs from the rest."""
+    """Return a label for each name that fits a chart, and keeps where it differs from the rest.
+
+    `hostlist.short_names` drops only whole words that all names share, so it bounds no length.
+    """
     labels, half = {}, MAX_LABEL // 2
     for name in names:
         shared = max((_shared_length(name, n) for n in names if n != name), default=0)

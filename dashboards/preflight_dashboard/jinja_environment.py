@@ -2,9 +2,8 @@
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from preflight.model import placement, units
-from preflight.model.questions import forecast, projection
-from preflight.model.questions.selection import describe_selection
+from preflight.model import hostlist, placement, units
+from preflight.model.questions import forecast, projection, selection
 
 templates = Environment(
     loader=PackageLoader(__package__),
@@ -18,18 +17,12 @@ templates.filters |= {
     "counted": units.format_count,
     "datetime": units.to_datetime,
     "duration": units.format_duration,
+    "fold": hostlist.fold,
     "number": units.format_number,
-    "merits": describe_selection,
+    "precise_duration": forecast.format_precise_duration,
     "require_nodes": placement.require_nodes,
     "size": units.format_size,
     "thousands": "{:,}".format,
-    # A forecast is worded as the command words it.
-    "precise_duration": forecast.format_precise_duration,
-    "allreduce_text": forecast.allreduce_detail,
-    "failures_title": forecast.failures_heading,
-    "failures_text": forecast.failures_detail,
-    "checkpoint_title": forecast.checkpoint_heading,
-    "checkpoint_text": forecast.checkpoint_detail,
-    "slowest_text": forecast.slowest_part_detail,
 }
-templates.globals["projection"] = projection  # likewise
+# These answers are worded as the commands word them.
+templates.globals |= {"forecast": forecast, "projection": projection, "selection": selection}

@@ -1,10 +1,7 @@
 """The Admission page says whether a job may run on some nodes, and the Pick page chooses some."""
 
 from collections import defaultdict
-from typing import NamedTuple
 
-from preflight.model import hostlist
-from preflight.model.api import AdmissionDecision
 from preflight.model.problems import STATES
 from preflight.model.questions.admission import Admission, AdmissionQuestion
 from preflight.model.questions.selection import SelectionQuestion
@@ -24,17 +21,6 @@ MAX_AGE_INPUT = {
 router = PageRouter("Jobs")
 
 
-class ReasonRow(NamedTuple):
-    """Nodes that have the same decision, for the same reasons."""
-
-    decision: AdmissionDecision
-    names: list[str]
-
-    @property
-    def hostlist(self) -> str:
-        return hostlist.fold(self.names)
-
-
 def _explain_admission(fleet: FleetDep, question: AdmissionQuestion) -> dict[str, object]:
     """Return the decision on the nodes that the typed names match, as `preflight admit` does."""
     matched = match_known_nodes(fleet, question.names(), "nodes")
@@ -42,19 +28,18 @@ def _explain_admission(fleet: FleetDep, question: AdmissionQuestion) -> dict[str
     admission = admit(fleet, question.with_changes(nodes=names, unknown="refuse", replace=True))
     return {
         "admission": admission,
-        "admitted": hostlist.fold(admission.admitted),
         "guesses": {typed: guess for typed, guess in matched.unknown.items() if guess},
-        "rows": _group_by_reasons(admission),
+        "groups": _group_by_reasons(admission),
     }
 
 
-def _group_by_reasons(admission: Admission) -> list[ReasonRow]:
+def _group_by_reasons(admission: Admission) -> list[list[str]]:
     """Group the nodes that have any reason: the refused first, and then the worst state."""
     rows = defaultdict[tuple[object, ...], list[str]](list)
     for name, each in admission.nodes.items():
         if each.reasons:
             rows[each.admit, STATES.index(each.state), tuple(each.reasons)].append(name)
-    return [ReasonRow(admission.nodes[names[0]], names) for _, names in sorted(rows.items())]
+    return [names for _, names in sorted(rows.items())]
 
 
 add_question_page(

@@ -14,7 +14,6 @@ from preflight.model.base_record import Label, Record
 from preflight.model.hostlist import natural_sort_key, short_names
 from preflight.model.problems import STATES, Problem, State
 from preflight.model.questions.common import QuestionError
-from preflight.model.units import format_duration
 from preflight.policy.drain_state import REASON_PREFIX
 from preflight.policy.enforcement import METRICS, known_checks
 from preflight.policy.verdict import NodeVerdict
@@ -91,10 +90,6 @@ class ProblemGroup(NamedTuple):
     nodes: list[str]
     is_alike: bool  # every node saw the same as the first
 
-    @property
-    def hostlist(self) -> str:
-        return hostlist.fold(self.nodes)
-
 
 class NodeGroup(NamedTuple):
     """One titled block of the map of nodes."""
@@ -125,7 +120,6 @@ def fleet_page(viewer: TheViewer, query: Annotated[FleetFilter, Query()]) -> Res
     shown = {name: v for name, v in matching.items() if query.state in ("", v.state)}
     # However the view is narrowed, a job must keep off every unfit node of the list.
     unfit = {name for name, verdict in listed.items() if not verdict.admits()}
-    overdue = shown.keys() - benchmarked
     problems = group_problems({name: query.problems_of(v) for name, v in shown.items()})
     switches, alerts = load_switches(fleet), load_straggler_analysis(fleet).alerts
     is_by_switch = bool(switches) and not query.group
@@ -141,11 +135,9 @@ def fleet_page(viewer: TheViewer, query: Annotated[FleetFilter, Query()]) -> Res
         fit_count=len(shown.keys() - unfit),
         counts={state: counts[state] for state in STATES},
         unfit=unfit,
-        exclude=hostlist.fold(unfit),
         out_of_service={n for n in unfit & shown.keys() if shown[n].state in FIT_STATES},
-        overdue_count=len(overdue),
-        overdue=hostlist.fold(overdue),
-        overdue_after=format_duration(fleet.settings.overdue_after),
+        overdue=shown.keys() - benchmarked,
+        overdue_after=fleet.settings.overdue_after,
         alerts=[a for a in alerts if not (query.nodes and listed.keys().isdisjoint(a.names))],
         problems=problems[:MAX_PROBLEMS_SHOWN],
         more_problems=len(problems[MAX_PROBLEMS_SHOWN:]),
