@@ -2,9 +2,12 @@
 
 import os
 import time
+from contextlib import closing
+from uuid import UUID
 
 import psutil
 import pytest
+from pydantic import SecretStr
 
 from preflight.model.api import NodeDetail
 from preflight.model.errors import PreflightError
@@ -14,9 +17,11 @@ from preflight.scheduler.factory import reservations_for
 from preflight.scheduler.protocol import Reservation
 from preflight.scheduler.slurm.node import SlurmNode
 from preflight.scheduler.slurm.scheduler import to_scheduler_node
+from preflight_agent.reporting.client import Client
 from preflight_cli.burn_in.jobs import JobLauncher
 from preflight_cli.burn_in.reservations import Owner, choose_partners, require_ready
-from preflight_cli.burn_in.run import Outcome, evaluate_node
+from preflight_cli.burn_in.run import Outcome, evaluate_node, stored_fabric_runs
+from tests.support.fabric_runs import run_json
 from tests.support.processes import preflight, survivors, wait_for
 from tests.support.reports import finding, report
 from tests.support.site import write_script
@@ -163,6 +168,14 @@ def test_only_a_node_that_passed_every_test_is_to_be_released(bench, fabric, res
     ran = fabric if isinstance(fabric, FabricVerdict) else None
     outcome = Outcome(nodes=[node], partners="n02", fabric=ran, troubles=[])
     assert (node.result, outcome.exit_code, step in node.next) == (result, code, True)
+
+
+def test_the_server_says_which_fabric_runs_are_stored(server):
+    ours, others = run_json("n[01-04]"), run_json("n[05-08]")
+    for run in (ours, others):
+        server.operator.post("/api/v1/fabric-runs", json=run)
+    with closing(Client(server.url, SecretStr(server.token("operator")))) as client:
+        assert stored_fabric_runs(client, ["n02"]) == {UUID(ours["id"])}
 
 
 @pytest.mark.slow

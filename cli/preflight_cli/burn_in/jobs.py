@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import signal
 import subprocess
 import tempfile
@@ -45,14 +46,14 @@ class _RunningJob:
         try:  # a site's TaskProlog may print first
             return model.model_validate_json(output[output.find("{\n") :])
         except ValidationError:
-            errors = self.error_lines("preflight: ")[-1:] or self.error_lines("")[:2]
+            first_lines = "; ".join(_read(self.errors).splitlines()[:2])
             exit_status = f"salloc exited with code {self.process.returncode}"
-            return clip("; ".join(errors or [exit_status]), 500)
+            return self.last_message() or clip(first_lines, 500) or exit_status
 
-    def error_lines(self, prefix: str) -> list[str]:
-        """Return the lines of standard error that start with `prefix`."""
-        lines = _read(self.errors).splitlines()
-        return [line.removeprefix("preflight: ") for line in lines if line.startswith(prefix)]
+    def last_message(self) -> str:
+        """Return the last line on standard error that is ours, and not Slurm's or PyTorch's."""
+        lines = re.findall(r"^preflight: (.*)", _read(self.errors), re.M)
+        return clip(lines[-1], 500) if lines else ""
 
 
 @dataclass(frozen=True)
@@ -78,14 +79,10 @@ class JobLauncher:
             for name, job in jobs.items():
                 yield name, job.result(Report, self.deadline)
 
-    def run_fabric_test(self, names: Sequence[str]) -> tuple[FabricVerdict | str, str | None]:
-        """Return the verdict or why there is none, and any error in storing the run."""
+    def run_fabric_test(self, names: Sequence[str]) -> tuple[FabricVerdict | str, str]:
+        """Return the verdict or why there is none, and the job's last message."""
         with self._start(names, ("fabric",), server_variables(self.settings)) as job:
-            verdict = job.result(FabricVerdict, self.deadline)
-            if isinstance(verdict, str) or job.error_lines("preflight: stored as run"):
-                return verdict, None
-            errors = job.error_lines("preflight: the run was not stored")
-            return verdict, clip(errors[0], 500) if errors else "the run was not stored"
+            return job.result(FabricVerdict, self.deadline), job.last_message()
 
     @contextmanager
     def _start(

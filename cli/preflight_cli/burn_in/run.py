@@ -5,12 +5,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal
+from uuid import UUID
 
 from pydantic import Field
 
 from preflight.analysis.stragglers.thresholds import MIN_NODES
 from preflight.model import hostlist
-from preflight.model.api import DrainStatus, NodeCheckup, NodeDetail, NodePage
+from preflight.model.api import DrainStatus, FabricRunPage, NodeCheckup, NodeDetail, NodePage
 from preflight.model.base_record import Record
 from preflight.model.errors import PreflightError
 from preflight.model.fabric import FabricVerdict
@@ -152,7 +153,7 @@ def run_burn_in(
 
     owner = Owner.this_process()
     reserved_nodes = ReservedNodes(scheduler, reservations, client, owner, log)
-    errors = []
+    errors, earlier_runs = [], stored_fabric_runs(client, names)
     reports: dict[str, Report | str] = {}
     fabric: FabricVerdict | str | None = None
     with _release_on_exit(reserved_nodes, names):
@@ -175,12 +176,12 @@ def run_burn_in(
                 errors.append(f"{name}: the benchmark results were not stored: {error}")
         if len(all_nodes := [*names, *partners]) > 1:
             log("running the fabric test")
-            fabric, not_stored = launcher.run_fabric_test(all_nodes)
-            if not_stored:
-                errors.append(f"fabric: {not_stored}")
+            fabric, last_message = launcher.run_fabric_test(all_nodes)
         else:
             log("no fabric test, since there is only one node")
 
+    if isinstance(fabric, FabricVerdict) and stored_fabric_runs(client, names) <= earlier_runs:
+        errors.append(f"the server lacks the fabric run, whose job last said: {last_message}")
     nodes = scheduler.nodes(names)
     return Outcome(
         nodes=[evaluate_node(fetch_detail(n), nodes[n], reports[n], fabric) for n in names],
@@ -189,6 +190,12 @@ def run_burn_in(
         troubles=errors,
         acceptance=ask(client, Acceptance, "acceptance", AcceptanceQuestion(nodes=list(names))),
     )
+
+
+def stored_fabric_runs(client: Client, names: Sequence[str]) -> set[UUID]:
+    """Return the ids of the server's fabric runs that include any of these nodes."""
+    runs = client.get_all_pages(FabricRunPage, "fabric-runs", "runs", limit=1000).runs
+    return {run.id for run in runs if not set(names).isdisjoint(hostlist.expand(run.nodes))}
 
 
 @contextmanager
