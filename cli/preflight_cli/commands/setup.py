@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from ipaddress import ip_address
@@ -28,6 +29,7 @@ from preflight_cli.views.console import say, working
 
 HELP_SECTION = "node", 5
 
+SETTLE_SECONDS = 15  # for a new agent to report, or a new server to read the scheduler
 HOST_NAME = re.compile(r"(?=.{1,253}$)(\w[\w-]{0,62}\.)*\w[\w-]{0,62}", re.A)
 
 prefix_option = click.option(
@@ -136,10 +138,16 @@ def _check_installation(pending: Collection[str]) -> int:
 
     Only problems are listed, so that `clush -b` can fold the output of nodes that have none.
     """
+    deadline = time.monotonic() + SETTLE_SECONDS
     with working("Checking the installation"):
-        findings = [finding for finding in diagnose().findings if finding.part not in pending]
+        while True:
+            findings = [finding for finding in diagnose().findings if finding.part not in pending]
+            has_failed = any(finding.status == "fail" for finding in findings)
+            if not has_failed or time.monotonic() > deadline:
+                break
+            time.sleep(1)
     passed = dict.fromkeys(finding.part for finding in findings if finding.status == "pass")
     say(Text.assemble("\n", ("Passed", "green"), f": {', '.join(passed)}"))
     if problems := [finding for finding in findings if finding.status.is_problem]:
         show_findings(problems)
-    return int(any(finding.status == "fail" for finding in problems))
+    return int(has_failed)
