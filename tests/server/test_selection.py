@@ -226,6 +226,14 @@ def test_another_gpu_model_gets_the_fleets_own_and_each_of_those_is_accepted(mix
     assert {pick(mixed_site, 2, gpu=each).hostlist for each in offered} == MODELS.keys()
 
 
+def test_a_gpu_model_may_be_followed_by_its_partition_mode(site):
+    for nodes, mode in (("n[01-02]", "SPX"), ("n[03-04]", "CPX")):
+        gpu = {"pci": "0000:05:00.0", "model": "MI300X", "partition": mode}
+        measure(site, nodes, 318, {"gpus": [gpu]})
+    picked = [pick(site, 2, gpu=name).hostlist for name in ("MI300X SPX", "mi300x cpx")]
+    assert picked == ["n[01-02]", "n[03-04]"]
+
+
 def test_a_set_that_is_mended_says_if_its_hardware_differs(mixed_site):
     answer = select_replacements(mixed_site.fleet, ["n01", "n03", "n04"], ["n04"], None, ANY)
     assert answer.differ_in == ["hardware"]

@@ -19,7 +19,7 @@ from preflight.model.questions.selection import (
     SlowestNode,
     group_nodes,
 )
-from preflight.model.report import Inventory
+from preflight.model.report import GpuInfo, Inventory
 from preflight.model.settings import Settings
 from preflight.model.units import format_count, format_duration, format_number
 from preflight.policy.verdict import NodeVerdict
@@ -218,14 +218,22 @@ class _Selector:
         )
 
     def _nodes_with_gpu(self, name: str) -> set[str]:
-        """Return the nodes all of whose GPUs are of this model."""
-        groups = [
-            (members, {gpu.model or "" for gpu in inventory.gpus})
+        """Return the nodes all of whose GPUs are of this model, in any partition mode it names."""
+        gpus = [gpu for _, inventory in self._configurations for gpu in inventory.gpus]
+        model, _, mode = name.strip().rpartition(" ")
+        if mode.lower() not in {gpu.partition.lower() for gpu in gpus if gpu.partition}:
+            model, mode = name, ""
+        models = find_reported_models(model, {gpu.model for gpu in gpus if gpu.model})
+
+        def is_wanted(gpu: GpuInfo) -> bool:
+            return gpu.model in models and mode.lower() in ("", (gpu.partition or "").lower())
+
+        return {
+            node
             for members, inventory in self._configurations
-            if inventory.gpus
-        ]
-        wanted = find_reported_models(name, {m for _, models in groups for m in models if m})
-        return {node for members, models in groups if models <= wanted for node in members}
+            if inventory.gpus and all(map(is_wanted, inventory.gpus))
+            for node in members
+        }
 
     def _candidates(self, names: Sequence[str]) -> list[Candidate]:
         """Build the nodes' candidates a column at a time, which is faster for ten thousand."""
