@@ -64,15 +64,14 @@ def write_settings(path, **settings):
 class Machine:
     """One host of the cluster, with its own settings, state folder and syslog."""
 
-    def __init__(self, folder, host):
+    def __init__(self, folder, host, slurm):
         self.folder, self.host, self.name = folder / host.name, host, host.name
         self.config, self.state = self.folder / "preflight.toml", self.folder / "state"
         self.syslog = divert_syslog(self.folder / "bin")
         self.state.mkdir()
-        self.environment = {
+        self.environment = slurm.environment | {
             "PREFLIGHT_CONFIG": self.config,
             "PREFLIGHT_STATE_DIR": self.state,
-            "SLURM_CONF": folder / "slurm.conf",
         }
         self.hardware = self.agent = self.power = self.token = None
         self.agent_command, self.agent_settings = (PREFLIGHT,), ""  # as it was last started
@@ -138,14 +137,14 @@ class Cluster:
 
     def __init__(self, folder, processes, hosts, is_simulated, release):
         self.folder, self.processes = folder, processes
-        self.head, *nodes = (Machine(folder, host) for host in hosts)
+        self.slurm = Slurm(folder, hosts[0], release)
+        self.head, *nodes = (Machine(folder, host, self.slurm) for host in hosts)
         self.nodes = {node.name: node for node in nodes}
         for node in nodes if is_simulated else ():
             node.hardware = make_node(node.folder / "root", node.name)
             node.power = Power(
                 node.folder, partial(self._shut_down, node), partial(self._boot, node)
             )
-        self.slurm = Slurm(folder, self.head.host, release)
         self.url, self.database = f"http://{self.head.host.address}:8420", folder / "server.db"
         with open_database(f"sqlite:///{self.database}") as database, database.write() as writing:
             for node in nodes:

@@ -19,8 +19,10 @@ NAMES = node_names(4)
 class SlurmAdmin:
     def __init__(self, slurm, head):
         self._slurm, self.kubeconfig = slurm, ""
+        self.keeps_old_reasons = slurm.release != "22.05"  # after an undrain, until the next job
+        variables = [f"{name}={value}" for name, value in slurm.environment.items()]
         for name in ("squeue", "scontrol"):  # our commands must run on the head node
-            words = quoted(*head.launcher, "env", f"SLURM_CONF={slurm.folder}/slurm.conf", name)
+            words = quoted(*head.launcher, "env", *variables, name)
             script = write_script(slurm.folder / "bin" / name, f'exec {words} "$@"')
         self.settings = {"slurm": True, "scontrol": str(script)}
 
@@ -66,6 +68,8 @@ class SlurmAdmin:
 
 class KubernetesAdmin:
     """Installs the chart. `kubeconfig` has the rights of the chart's server, and no others."""
+
+    keeps_old_reasons = False
 
     def __init__(self, control_plane):
         install_chart(control_plane)
@@ -126,10 +130,10 @@ def our_condition(node):
 
 
 @contextlib.contextmanager
-def slurm_admin(folder):
+def slurm_admin(folder, release):
     """Start Slurm with four nodes, and no agents or hooks."""
     require_slurm()
     with private_network(["head", *NAMES]) as (head, *hosts), Processes(folder / "logs") as daemons:
-        slurm = Slurm(folder, head)
+        slurm = Slurm(folder, head, release)
         slurm.start(daemons, hosts, MessageTimeout=5, SchedulerParameters="batch_sched_delay=0")
         yield SlurmAdmin(slurm, head)

@@ -138,7 +138,10 @@ class Slurm(SlurmCommands):
     def start_controller(self):
         """Start slurmctld, in place of any that is running."""
         self._controllers.close()
-        daemon = (*self._head.launcher, "slurmctld", "-D")
+        # Slurm 24.11 looks up the host of an srun by its name, and stalls while that fails.
+        (hosts := self.folder / "hosts").write_text(f"{self._head.address} {self._head.name}\n")
+        script = 'mount --bind "$0" /etc/hosts && exec slurmctld -D'
+        daemon = (*self._head.launcher, "unshare", "--mount", "sh", "-c", script, hosts)
         started = self._controllers.start("slurmctld", *daemon, env=self.environment)
         started.wait_for_output("Running as")
 

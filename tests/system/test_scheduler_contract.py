@@ -9,16 +9,17 @@ from tests.support.draining import PORT, DrainingCluster
 from tests.support.reports import busbw, finding
 from tests.support.schedulers import NAMES, slurm_admin
 from tests.support.site import quoted, write_script
+from tests.support.slurm import RELEASES
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module", params=["slurm", "kubernetes"])
+@pytest.fixture(scope="module", params=[*RELEASES, "kubernetes"])
 def admin(request, tmp_path_factory):
     if request.param == "kubernetes":
         yield request.getfixturevalue("kubernetes_admin")
         return
-    with slurm_admin(tmp_path_factory.mktemp("slurm")) as started:
+    with slurm_admin(tmp_path_factory.mktemp("slurm"), request.param) as started:
         yield started
 
 
@@ -49,7 +50,8 @@ def test_nodes_are_read_drained_and_undrained(site, admin):
     assert (other.is_drained, other.is_out_of_service, other.reason) == (False, False, "")
     scheduler.undrain(["n001", "n003"])
     assert admin.reasons == {}
-    assert not any(node.reason or node.is_drained for node in scheduler.nodes().values())
+    assert not any(node.is_out_of_service for node in scheduler.nodes().values())
+    assert admin.keeps_old_reasons or not any(node.reason for node in scheduler.nodes().values())
 
 
 @pytest.mark.parametrize("name", ["n009", "n001,n002", "n[001-002]", "../namespaces", "a=b"])
@@ -136,7 +138,8 @@ def test_a_drain_that_is_ended_by_hand_returns_while_its_fault_lasts(site, admin
     admin.undrain("n003")
     assert site.wait() == {"n002": PORT}
     assert [each.status for each in site.page.drains] == ["drained", "probation"]
-    assert site.scheduler.nodes()["n003"].reason == ""
+    node = site.scheduler.nodes()["n003"]
+    assert (node.is_drained, node.reason) == (False, PORT if admin.keeps_old_reasons else "")
 
 
 def test_a_drain_that_is_not_on_record_is_adopted(site):

@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import shutil
 import signal
 import sys
 
@@ -14,6 +13,7 @@ from tests.support.messages import in_order, mentions
 from tests.support.processes import PREFLIGHT, require, run, survivors, wait_for
 from tests.support.reports import busbw, report_json
 from tests.support.site import quoted, write_script
+from tests.support.slurm import RELEASES
 
 pytestmark = pytest.mark.slow
 
@@ -132,6 +132,8 @@ def untested(outcome):
     return {each["check"]: each["remedy"] for each in remarks if each["kind"] == "untested"}
 
 
+# Two burn-ins take long, and the next test covers Slurm's part in them on each release.
+@pytest.mark.parametrize("slurm_release", RELEASES[:1], scope="module")
 def test_two_nodes_alone_are_not_accepted_until_the_remedy_is_run(cluster, tmp_path):
     remedy = untested(burn_in(cluster, tmp_path, "n[001-002]", "--partners", 0))[HOST_MEMORY]
     _, _, _, *flags = shlex.split(remedy.split("`")[1])
@@ -168,7 +170,7 @@ def test_a_burn_in_that_is_killed_at_any_step_lets_no_job_in_and_the_next_recove
 ):
     slurm, step = cluster.slurm, tmp_path / "step"
     killer = (
-        f'{shutil.which("scontrol")} "$@" || exit\n'
+        f'{slurm.scontrol} "$@" || exit\n'
         f'case "$*" in $(cat {quoted(step)})) kill -KILL $PPID ;; esac'
     )
     settings = {

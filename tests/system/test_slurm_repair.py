@@ -9,9 +9,8 @@ import pytest
 from tests.support.cluster import ALL
 from tests.support.processes import wait_for
 from tests.support.site import quoted, write_script
-from tests.support.slurm import RELEASES
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("slurm_release", RELEASES, scope="module")]
+pytestmark = pytest.mark.slow
 
 REPAIRING = {"repair": ["reboot"], "boot_grace": 0, "drain_at_least": 4, "max_repairs": 4}
 THEIRS = "ada is reseating it"
