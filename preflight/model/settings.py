@@ -221,6 +221,12 @@ class Settings(Table):
         """Return one node's mode: `enforce` if `enforce_nodes` lists it, or else `mode`."""
         return "enforce" if node in self.enforce_nodes else self.mode
 
+    def describe_mode(self) -> str:
+        """Return the mode in words for a log, with any nodes that are enforced all the same."""
+        has_exceptions = self.mode == "observe" and self.enforce_nodes
+        exceptions = f", enforcing on {hostlist.fold(self.enforce_nodes)}" if has_exceptions else ""
+        return f"in {self.mode} mode{exceptions}"
+
     @property
     def token_source(self) -> SecretStr | Path | None:
         """The token for the server, or else the file that holds it."""

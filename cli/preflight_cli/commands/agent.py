@@ -2,18 +2,16 @@
 
 import ctypes
 import logging
-import os
-import socket
 import sys
 import threading
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 import click
 
 from preflight_cli import options
 from preflight_cli.settings import load_settings
+from preflight_cli.systemd import ready_notifier
 
 HELP_SECTION = "node", 10
 
@@ -49,7 +47,9 @@ def agent(root: Path | None, no_bench: bool, local: bool, **flags: object) -> No
     ):
         if settings.local:
             log.info(
-                "checking every %g s with no server, in %s mode", settings.interval, settings.mode
+                "checking every %g s with no server, %s",
+                settings.interval,
+                settings.describe_mode(),
             )
             log.warning(NO_BUDGET_WARNING)
             log.info("not benchmarking: only a server can limit how many nodes benchmark at once")
@@ -57,20 +57,7 @@ def agent(root: Path | None, no_bench: bool, local: bool, **flags: object) -> No
             log.info("reporting to %s every %g s", settings.server, settings.interval)
         if settings.bench and (reason := daemon.why_tests_disabled()):
             log.info("not benchmarking: %s", reason)
-        systemd = os.environ.pop("NOTIFY_SOCKET", "")  # the site's scripts must not inherit it
-        daemon.run(threading.Event(), on_ready=partial(_notify_systemd, systemd))
-
-
-def _notify_systemd(address: str) -> None:
-    """Tell systemd that the agent is ready. An address with `@` is an abstract socket."""
-    if not address:
-        return
-    try:
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
-            systemd.settimeout(1)
-            systemd.sendto(b"READY=1", "\0" + address[1:] if address[0] == "@" else address)
-    except OSError as error:
-        log.error("cannot tell systemd that the agent is ready: %s", error)
+        daemon.run(threading.Event(), on_ready=ready_notifier())
 
 
 def _tune_memory() -> None:

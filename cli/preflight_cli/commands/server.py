@@ -10,6 +10,7 @@ import click
 from preflight.model.settings import Mode
 from preflight_cli import options
 from preflight_cli.settings import load_server_settings
+from preflight_cli.systemd import ready_notifier
 from preflight_dashboard.app import add_dashboard
 from preflight_server.app import create_app
 from preflight_server.http.serving import (
@@ -51,7 +52,7 @@ def server(**flags: object) -> None:
 
     Every caller needs a token from `preflight token create`.
     """
-    settings = load_server_settings(**flags)
+    settings, notify_ready = load_server_settings(**flags), ready_notifier()
     tls = load_tls(settings)
     if not (tls or settings.insecure_http):
         require_loopback(settings.host)
@@ -65,5 +66,6 @@ def server(**flags: object) -> None:
         gc.set_threshold(700, 2, 50_000)
         with serving(app, listen(settings.host, settings.port), tls) as address:
             warn_if_exposed(address)
-            click.echo(f"Listening on {address}, in {settings.mode} mode", err=True)
+            click.echo(f"Listening on {address}, {settings.describe_mode()}", err=True)
+            notify_ready()
             threading.Event().wait()

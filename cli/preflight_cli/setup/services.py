@@ -18,7 +18,7 @@ from preflight_cli.setup.files import Installation, make_folder
 USUAL_COMMAND = "/opt/preflight/bin/preflight"  # as in the shipped units
 COMMAND_LINK = Path("/usr/local/bin/preflight")
 HOME_FOLDERS = ("/home", "/root", "/run/user")  # which the server's unit hides
-COMMAND_SECONDS = 120  # more than the agent's unit may take to stop and to start
+COMMAND_SECONDS = 1900  # more than either unit may take to stop and to start
 INSTALL_ADVICE = "install Preflight as root, with umask 022, in /opt/preflight"
 
 
@@ -67,19 +67,9 @@ def restart(service: str) -> bool:
         click.echo(f"Enabled {service}, which will start when systemd does")
         return False
     _run("systemctl", "daemon-reload")
-    _run("systemctl", "restart", service, advice=log_advice(service))
+    _run("systemctl", "restart", service, advice=f"see `journalctl -u {service}`")
     click.echo(f"Started {service}")
     return True
-
-
-def require_active(service: str) -> None:
-    """Raise an error if a service has exited."""
-    _run("systemctl", "is-active", service, advice=log_advice(service))
-
-
-def log_advice(service: str) -> str:
-    """Return where to look when a service does not start."""
-    return f"see why with `journalctl -u {service}`"
 
 
 def _run(*command: str, advice: str = "correct that, and run this again") -> None:
