@@ -179,11 +179,12 @@ def _socket_address(state_dir: Path, stack: ExitStack) -> str:
 
 def _describe_agent(agent: Agent) -> AgentInfo:
     settings, last_run = agent.settings, agent.checks.last_full_run
+    node = last_run.report.node if last_run else None
     return AgentInfo(
         version=__version__,
-        node=last_run.report.node if last_run else None,
+        node=node,
         server=None if settings.local else settings.server,
-        mode=settings.mode,
+        mode=settings.mode_of(node) if node else settings.mode,
         bench=settings.bench,
     )
 

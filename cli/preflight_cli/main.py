@@ -32,8 +32,9 @@ SECTIONS = {
     "local": "On a node or over files, with no server",
     "ask": "To ask the server, with a reader's token",
     "manage": "To manage nodes, with an operator's token",
+    "install": "To install it on a Slurm cluster, as root",
     "node": "On each node, as root",
-    "server": "On the server's machine, as its user",
+    "server": "On the server's machine, as root or as its user",
 }
 INTERRUPTED, PIPE_CLOSED = 128 + signal.SIGINT, 128 + signal.SIGPIPE
 

@@ -154,6 +154,21 @@ def open_private(path: str | Path, flags: int = os.O_RDWR | os.O_CREAT) -> int:
     return os.open(path, flags, 0o600)
 
 
+def replace_file(path: Path, content: bytes, mode: int | None = None, group: int = -1) -> None:
+    """Write a file, so that a reader finds all of the old one or all of the new one."""
+    import tempfile  # slow to load, and no check needs it
+
+    with tempfile.TemporaryDirectory(prefix=".preflight-", dir=path.parent) as private:
+        with open(draft := Path(private, "draft"), "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        if mode is not None:
+            os.chown(draft, -1, group)
+            draft.chmod(mode)
+        draft.replace(path)
+
+
 def write_new_file(path: Path, content: bytes) -> None:
     """Write a private file, whole or not at all. One that exists is never overwritten."""
     is_created = False

@@ -17,6 +17,11 @@ _OTHER_CHECKS = (
     *(f"bench.{name}" for name in (*BENCHMARKS, "fabric", "liveness", "straggler")),
     *(f"bench.{check}" for check in sorted(CONDITION_CHECKS | COUNTER_CHECKS)),
 )
+# The ids of problems that only describe a node's status, and that no setting can enforce.
+STATUS_CHECKS = (
+    *("agent.silent", "agent.unchecked", "agent.name"),
+    *("gate.drain", "slurm.state", "kubernetes.state"),
+)
 METRICS = [metric for spec in BENCHMARKS.values() for metric in spec.metrics]
 
 

@@ -11,7 +11,7 @@ from functools import cached_property
 
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.probe import GpuHealth, probe_gpu_health
-from preflight.checks.gpu.readings import Gpu, Vitals
+from preflight.checks.gpu.readings import Gpu
 from preflight.checks.gpu.vendors import get_vendor
 from preflight.checks.runner import Inspector
 from preflight.machine import ProbeState, open_machine
@@ -52,11 +52,6 @@ class CheckRun:
     def reads_vram_by_library(self) -> bool:
         """Whether VRAM use comes from a vendor's library, which a plain recheck does not call."""
         return any(get_vendor(gpu).reads_vram_by_library for gpu in self.gpus)
-
-    def vitals(self, gpu: str) -> Vitals | None:
-        """Return a GPU's vital readings, or None if they could not be read."""
-        health = known(self.facts.gpu_health)
-        return known(health.vitals[gpu]) if health and gpu in health.vitals else None
 
     def without(self, parts: set[FindingKey]) -> "CheckRun":
         """Return a copy without the findings about `parts`."""

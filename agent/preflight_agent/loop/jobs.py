@@ -243,7 +243,7 @@ def _count_devices(run: CheckRun, without: Collection[str] = ()) -> int:
     for gpu in run.gpus:
         if gpu.address in without:
             continue
-        vitals = run.vitals(gpu.address)
+        vitals = run.facts.known_vitals(gpu.address)
         if vitals and vitals.compute_partition == "MIG":
             count += MAX_MIG_DEVICES
         else:

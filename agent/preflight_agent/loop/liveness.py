@@ -284,7 +284,7 @@ def _test_after(leak: Leak) -> PendingTest:
 
 def _is_testable(gpu: str, run: CheckRun) -> bool:
     """Return whether a GPU responds and has no leak. Other failures block the node on their own."""
-    vitals = run.vitals(gpu)
+    vitals = run.facts.known_vitals(gpu)
     is_stuck = (responsive.id, WHOLE_NODE) in run.failures or bool(vitals and vitals.in_reset)
     return gpu not in run.leaks and not is_stuck
 

@@ -116,7 +116,7 @@ class LocalBackend:
             reasons=verdict.reasons,
             simulated=report.simulated,
             id=report.id,
-            mode=settings.mode,
+            mode=settings.mode_of(report.node),
             retest=False,
             concerns=list(map(DrainCause.from_problem, assessment.causes)),
         )

@@ -11,7 +11,7 @@ from preflight_cli.doctor.diagnosis import diagnose, show_findings
 from preflight_cli.doctor.findings import Diagnosis
 from preflight_cli.views.console import badge, print_answer, say, working
 
-HELP_SECTION = "node", 30
+HELP_SECTION = "install", 20
 
 
 @click.command()

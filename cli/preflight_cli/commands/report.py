@@ -1,12 +1,12 @@
 """`preflight report`: writes an acceptance report on newly delivered nodes."""
 
 import os
-import tempfile
 from datetime import datetime, timezone
 from pathlib import Path
 
 import click
 
+from preflight.machine.files import replace_file
 from preflight.model.errors import PreflightError
 from preflight.model.questions.acceptance import Acceptance, AcceptanceQuestion
 from preflight_cli import options
@@ -80,14 +80,8 @@ def _check_writable(path: Path, may_replace: bool) -> None:
 
 def write_atomically(path: Path, content: bytes, may_replace: bool) -> None:
     """Write a file so that it appears complete or not at all."""
+    _check_writable(path, may_replace)  # again, since the server may have taken minutes
     try:
-        with tempfile.TemporaryDirectory(prefix=".preflight-", dir=path.parent) as folder:
-            draft = Path(folder) / "draft"
-            with draft.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            _check_writable(path, may_replace)  # again, since the server may have taken minutes
-            draft.replace(path)
+        replace_file(path, content)
     except OSError as error:
         raise PreflightError(f"cannot write {path}: {error.strerror}") from error

@@ -27,7 +27,7 @@ from preflight_cli.setup.files import Installation
 from preflight_cli.setup.node import set_up_node
 from preflight_cli.views.console import say, working
 
-HELP_SECTION = "node", 5
+HELP_SECTION = "install", 10
 
 SETTLE_SECONDS = 15  # for a new agent to report, or a new server to read the scheduler
 HOST_NAME = re.compile(r"(?=.{1,253}$)(\w[\w-]{0,62}\.)*\w[\w-]{0,62}", re.A)

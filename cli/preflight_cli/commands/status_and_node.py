@@ -39,7 +39,7 @@ def status(server: str | None, as_json: bool) -> int:
 
 def _show_fleet(page: NodePage) -> None:
     if not page.nodes:
-        say("No node has reported yet. On each node, run `preflight agent --server URL`.")
+        say("No node has reported yet. Start the agents, as `preflight setup node` does.")
         return
     counts = Counter(node.state for node in page.nodes)
     tally = ", ".join(f"{counts[state]} {state}" for state in STATES if counts[state])

@@ -29,7 +29,7 @@ def check_server(context: Context) -> Iterator[DoctorFinding]:
     is_local = agent.server is None if agent else settings.local or checks_alone
     if is_local and not config.needs_root:
         yield skip("server", "this node runs in local mode, with no server and no drain budget")
-        yield _describe_mode(agent.mode if agent else settings.mode, "")
+        yield _describe_mode(agent.mode if agent else settings.mode_of(context.reported_name), "")
         return
     if config.needs_root and not settings.token_source:
         yield unknown("server", "its address and the token are not known", RUN_AS_ROOT)
@@ -180,7 +180,7 @@ def _check_clock(seconds_ahead: float) -> DoctorFinding:
 def _describe_mode(mode: Mode, when: str) -> DoctorFinding:
     if mode == "enforce":
         return ok("mode", f"enforce: faulty nodes are drained{when}")
-    return ok("mode", "observe: nothing is drained, except for checks that `enforce` lists")
+    return ok("mode", "observe: nothing is drained, except as `enforce` or `enforce_nodes` says")
 
 
 def _check_drains(client: Client) -> Iterator[DoctorFinding]:

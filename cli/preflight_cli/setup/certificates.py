@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from preflight.model.errors import PreflightError
-from preflight_cli.setup.files import Installation, replace_file
+from preflight_cli.setup.files import Installation, overwrite
 
 AUTHORITY_LIFETIME = timedelta(days=3650)
 SERVER_LIFETIME = timedelta(days=730)  # Apple's systems refuse more than 825 days
@@ -78,7 +78,7 @@ def _load_or_create_key(path: Path) -> ec.EllipticCurvePrivateKey:
     if not path.exists():
         plain = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
         pem = ec.generate_private_key(ec.SECP256R1()).private_bytes(PEM, *plain)
-        replace_file(path, pem, 0o600)
+        overwrite(path, pem, 0o600)
     with suppress(ValueError, TypeError):
         key = serialization.load_pem_private_key(path.read_bytes(), password=None)
         if isinstance(key, ec.EllipticCurvePrivateKey):

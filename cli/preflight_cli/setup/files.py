@@ -7,12 +7,12 @@ import hashlib
 import json
 import os
 import re
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
 import click
 
+from preflight.machine.files import replace_file
 from preflight.model.errors import PreflightError
 from preflight.model.settings import DEFAULT_CONFIG
 from preflight_cli import shipped
@@ -61,11 +61,11 @@ class Installation:
             if self.is_edited(path):
                 click.echo(f"Kept  {path}, which you wrote or edited")
                 return
-            replace_file(path, content, mode, group)
+            overwrite(path, content, mode, group)
         if self._checksums.get(str(path)) != _checksum(content):
             self._checksums[str(path)] = _checksum(content)
             checksums = json.dumps(self._checksums, indent=1).encode()
-            _write_whole(self.etc / CHECKSUMS, checksums, 0o600)
+            replace_file(self.etc / CHECKSUMS, checksums, 0o600)
 
     def write_settings(
         self, name: str, values: Mapping[str, object], mode: int, group: int = -1
@@ -80,9 +80,10 @@ class Installation:
         return path
 
 
-def replace_file(path: Path, content: bytes, mode: int, group: int = -1) -> None:
-    """Write a file whatever it held, and say so."""
-    _write_whole(path, content, mode, group)
+def overwrite(path: Path, content: bytes, mode: int, group: int = -1) -> None:
+    """Write a file and say so. It is never missing or partial, as a prolog must not be."""
+    make_folder(path.parent)
+    replace_file(path, content, mode, group)
     click.echo(f"Wrote {path}")
 
 
@@ -92,19 +93,6 @@ def make_folder(path: Path, mode: int = 0o755) -> None:
         make_folder(path.parent)
         path.mkdir()
         path.chmod(mode)
-
-
-def _write_whole(path: Path, content: bytes, mode: int, group: int = -1) -> None:
-    """Replace a file in one step, since Slurm drains a node whose prolog is missing or partial."""
-    make_folder(path.parent)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".preflight-") as private:
-        with open(draft := Path(private, path.name), "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        os.chown(draft, -1, group)
-        draft.chmod(mode)
-        draft.replace(path)
 
 
 def _set_key(text: str, key: str, value: object) -> str:

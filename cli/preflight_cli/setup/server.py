@@ -1,10 +1,7 @@
 """Sets up the server: its settings, certificates, service and tokens, and the nodes' bundle."""
 
 import os
-import socket
-import time
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -18,7 +15,7 @@ from preflight_cli.settings import load_settings
 from preflight_cli.setup import services
 from preflight_cli.setup.bundle import Bundle, read_bundle
 from preflight_cli.setup.certificates import PEM, issue_certificates, read_certificates
-from preflight_cli.setup.files import Installation, make_folder, replace_file
+from preflight_cli.setup.files import Installation, make_folder, overwrite
 from preflight_cli.setup.node import NODE_TOKEN, client_settings, unusual_scontrol
 from preflight_server.http.serving import load_tls
 from preflight_server.store.tokens import filter_valid, find_bearer, token_digest
@@ -27,7 +24,6 @@ SERVICE, USER = "preflight-server", "preflight"
 STATE_DIR = "/var/lib/preflight-server"  # the unit's StateDirectory
 BUNDLE, OPERATOR_TOKEN = "bundle.json", "operator.token"
 TOKEN_NAME = "setup"
-START_SECONDS = 1800  # it listens only once it has upgraded its database
 
 
 def set_up_server(installation: Installation, names: Sequence[str], nodes: Sequence[str]) -> bool:
@@ -43,8 +39,7 @@ def set_up_server(installation: Installation, names: Sequence[str], nodes: Seque
         _share_with_server(etc / "server.key", group)
         services.link_command()
     # The server comes first, or the tokens would upgrade the database under an older release.
-    if is_started := is_live and services.restart(SERVICE):
-        _wait_until_listening(settings)
+    is_started = is_live and services.restart(SERVICE)
 
     bundle = _describe_server(names[0], settings.port, etc / "ca.pem")
     waiting = _write_tokens(etc, settings, bundle, nodes)
@@ -84,16 +79,6 @@ def _share_with_server(key: Path, group: int) -> None:
         key.chmod(0o640)
 
 
-def _wait_until_listening(settings: Settings) -> None:
-    deadline = time.monotonic() + START_SECONDS
-    while time.monotonic() < deadline:
-        services.require_active(SERVICE)
-        with suppress(OSError), socket.create_connection((settings.host, settings.port), timeout=5):
-            return
-        time.sleep(0.2)
-    raise PreflightError(f"the server is not listening; {services.log_advice(SERVICE)}")
-
-
 def _describe_server(name: str, port: int, ca: Path) -> Bundle:
     """Return a bundle with no tokens yet. A key that the site has left in `ca` stays out of it."""
     authorities = read_certificates(ca) if ca.exists() else []
@@ -118,9 +103,9 @@ def _write_tokens(etc: Path, settings: Settings, bundle: Bundle, nodes: Sequence
         if is_new := not find_bearer(connection, operator):
             (operator,) = issue_tokens(connection, "operator", [None], TOKEN_NAME)
     if is_new:
-        replace_file(operator_file, f"{operator}\n".encode(), 0o600)
+        overwrite(operator_file, f"{operator}\n".encode(), 0o600)
     if bundle != old:
-        replace_file(etc / BUNDLE, f"{bundle.model_dump_json(indent=1)}\n".encode(), 0o600)
+        overwrite(etc / BUNDLE, f"{bundle.model_dump_json(indent=1)}\n".encode(), 0o600)
     is_same_server = old and (old.server, old.ca) == (bundle.server, bundle.ca)
     return hostlist.fold(added if is_same_server else bundle.tokens)
 

@@ -15,7 +15,7 @@ from preflight.model.hostlist import natural_sort_key, short_names
 from preflight.model.problems import STATES, Problem, State
 from preflight.model.questions.common import QuestionError
 from preflight.policy.drain_state import REASON_PREFIX
-from preflight.policy.enforcement import METRICS, known_checks
+from preflight.policy.enforcement import METRICS, STATUS_CHECKS, known_checks
 from preflight.policy.verdict import NodeVerdict
 from preflight_dashboard.rendering import PageRouter, query_string, render
 from preflight_dashboard.session import TheViewer
@@ -33,14 +33,6 @@ MAX_PROBLEMS_SHOWN = 30
 MAX_LISTED_NODES = 20_000
 MAX_LABELLED_NODES = 256  # a larger map has room only for a mark for each node
 SMALL_GROUP, LARGE_GROUP = 16, 128  # nodes in one group of a labelled map, and of a larger one
-OTHER_CAUSES = (
-    "agent.silent",
-    "agent.unchecked",
-    "agent.name",
-    "gate.drain",
-    "slurm.state",
-    "kubernetes.state",
-)
 FIT_STATES = "healthy", "degraded"
 NO_SWITCH = "No switch known"
 
@@ -72,7 +64,7 @@ class FleetFilter(Record):
 
     def names_a_check(self) -> bool:
         """Return whether `check` could match anything, so that a typo is not taken for health."""
-        ids = *known_checks(), *METRICS, *OTHER_CAUSES
+        ids = *known_checks(), *METRICS, *STATUS_CHECKS
         is_script = any(pattern.startswith("site.") for pattern in self.patterns)
         return is_script or any(fnmatch.filter(ids, pattern) for pattern in self.patterns)
 

@@ -120,19 +120,6 @@ def find_switches(
     return Topology(switches={name: known[name] for name in names if name in known})
 
 
-def load_run_summary(fleet: Fleet, id: UUID) -> FabricRunSummary | None:
-    """Return a run's summary, or None if no run has that id."""
-    with fleet.database.read() as connection:
-        outcome = fabric.load_outcome(connection, id)
-    return outcome[0] if outcome else None
-
-
-def load_latest_run(fleet: Fleet) -> FabricRunSummary | None:
-    """Return the run that was measured last. A simulated run counts only if none is real."""
-    with fleet.database.read() as connection:
-        return fabric.load_latest(connection)
-
-
 def load_outcomes(fleet: Fleet, runs: Iterable[FabricRunSummary]) -> list[fabric.RunWithVerdict]:
     """Return each of these runs that is still stored, with its verdict."""
     with fleet.database.read() as connection:

@@ -79,12 +79,6 @@ def load_page(connection: Connection, limit: int, before: int | None) -> FabricR
     return FabricRunPage(runs=[summary for _, summary in runs[:limit]], next=following)
 
 
-def load_latest(connection: Connection) -> FabricRunSummary | None:
-    """Return the run that was measured last. A simulated run counts only if none is real."""
-    summaries = (summary for _, summary in _load_summaries(connection))
-    return min(summaries, key=lambda summary: summary.simulated, default=None)
-
-
 def _load_summaries(connection: Connection) -> list[tuple[int, FabricRunSummary]]:
     """Return every run's position and summary, the latest measured first."""
     rows = connection.execute(select(fabric_runs.c.position, fabric_runs.c.summary))
