@@ -22,8 +22,7 @@ groups:
 
       - alert: PreflightFaultsNotDrained
         expr: >-
-          max without (instance, status) (preflight_drains{status="undrained"}) > 0
-          and max without (instance) (preflight_enforcing) == 1
+          max without (instance) (preflight_faults_not_drained) > 0
           and max without (instance) (preflight_slurm_up or preflight_kubernetes_up)
         for: 15m
         labels: {severity: warning}

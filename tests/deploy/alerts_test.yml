@@ -20,7 +20,7 @@ tests:
       - {series: 'preflight_drains{instance="a",status="undrained"}', values: 4x30}
       - {series: 'preflight_nodes_in_repair{instance="a"}', values: 2x30}
       - {series: 'preflight_unfinished_repairs{instance="a",status="timed-out"}', values: 0x30}
-      - {series: 'preflight_enforcing{instance="a"}', values: 0x30}
+      - {series: 'preflight_faults_not_drained{instance="a"}', values: 0x30}
       - {series: 'preflight_slurm_up{instance="a"}', values: 1x30}
       - {series: 'preflight_alerts{instance="a"}', values: 0x30}
       - {series: 'preflight_benchmark_coverage{instance="a",status="recent"}', values: 96x30}
@@ -57,7 +57,7 @@ tests:
       - {series: 'preflight_unfinished_repairs{instance="a",status="timed-out"}', values: 1x30}
       - {series: 'preflight_unfinished_repairs{instance="b",status="timed-out"}', values: 1x30}
       - {series: 'preflight_unfinished_repairs{instance="a",status="aborted"}', values: 1x30}
-      - {series: 'preflight_enforcing{instance="a"}', values: 1x30}
+      - {series: 'preflight_faults_not_drained{instance="a"}', values: 1x30}
       - {series: 'preflight_slurm_up{instance="a"}', values: 0x30}
       - {series: 'preflight_alerts{instance="a"}', values: 1x30}
       - {series: 'preflight_benchmark_coverage{instance="a",status="overdue"}', values: 1x30}
@@ -98,7 +98,7 @@ tests:
     input_series:
       - {series: 'preflight_kubernetes_up{instance="a"}', values: 1x19 0x10}
       - {series: 'preflight_kubernetes_up{instance="b"}', values: 1x19 0x10}
-      - {series: 'preflight_enforcing{instance="a"}', values: 1x30}
+      - {series: 'preflight_faults_not_drained{instance="a"}', values: 1x30}
       - {series: 'preflight_drains{instance="a",status="undrained"}', values: 1x30}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})

@@ -26,6 +26,17 @@ def scrape(server):
     return list(text_string_to_metric_families(server.operator.get("/metrics").text))
 
 
+def test_only_enforced_faults_count_as_not_drained(tmp_path):
+    settings = {"mode": "observe", "enforce_nodes": "n[001-003]", "drain_at_least": 1}
+    with DrainingCluster(tmp_path, size=6, **settings) as site:
+        for number in range(1, 6):
+            site.post(f"n00{number}", "fail")
+        site.wait()
+        found = list(FleetGauges(site.fleet).collect())
+    assert values(found, "drains")["undrained"] == 4
+    assert values(found, "faults_not_drained") == {"": 2}
+
+
 def test_nodes_that_were_deleted_neither_raise_the_budget_nor_count_as_silent(tmp_path):
     with DrainingCluster(tmp_path, size=12, silent_after=300, drain_total_pct=50) as site:
         site.wait()
@@ -53,6 +64,7 @@ def test_faults_are_counted_by_known_check_and_no_label_holds_text_from_a_node(s
     assert values(found, "nodes") == {"healthy": 3, "degraded": 0, "blocked": 4, "unknown": 0}
     assert values(found, "stragglers") == {"true": 1, "false": 0}
     assert values(found, "drains") == {"drained": 0, "held": 0, "undrained": 4}
+    assert values(found, "faults_not_drained") == {"": 0}  # they are only observed
     assert values(found, "leader") == {"": 1}
     assert values(found, "slurm_up") == {}
     assert "secret" not in server.operator.get("/metrics").text

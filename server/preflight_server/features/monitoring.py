@@ -24,7 +24,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from preflight.model.problems import next_action
 from preflight.model.report import ACTIONS
 from preflight.policy.drain_budget import DrainBudget
-from preflight.policy.enforcement import known_checks
+from preflight.policy.enforcement import is_enforced, known_checks
 from preflight.version import __version__
 from preflight_server.draining.decisions import load_budget
 from preflight_server.draining.overview import describe_drain
@@ -100,9 +100,16 @@ class FleetGauges:
         yield _labelled_gauge("benchmark_coverage", "Nodes by last benchmark", "status", coverage)
 
         described = (describe_drain(*entry, now, settings, error) for entry in open_records.items())
-        statuses = Counter(str(drain.status) for drain in described if drain)
+        status_of = {drain.node: drain.status for drain in described if drain}
+        statuses = Counter[str](status_of.values())
         drains = {status: statuses[status] for status in ("drained", "held", "undrained")}
         yield _labelled_gauge("drains", "Nodes by status in `preflight drains`", "status", drains)
+        not_drained = sum(
+            any(is_enforced(cause.check, name, settings) for cause in record.assessment.causes)
+            for name, record in open_records.items()
+            if status_of.get(name) == "undrained"
+        )
+        yield _gauge("faults_not_drained", "Nodes with an enforced fault and no drain", not_drained)
         yield from _repair_gauges(open_records.values())
         yield from _budget_gauges(budget)
         yield _gauge("enforcing", "1 in enforce mode", settings.mode == "enforce")
