@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 from sqlalchemy import Connection
 
@@ -31,6 +32,12 @@ def open_server_database(settings: Settings, must_exist: bool = False) -> Iterat
     finally:
         os.seteuid(user)
         os.setegid(group)
+
+
+def sqlite_file(settings: Settings) -> Path | None:
+    """Return the database's file, or None for PostgreSQL."""
+    scheme, _, path = settings.database_url.partition(":///")
+    return Path(path) if scheme.startswith("sqlite") else None
 
 
 def issue_tokens(

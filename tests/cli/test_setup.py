@@ -1,5 +1,6 @@
 """`preflight setup` under a prefix. tests/system/test_setup.py runs it on a cluster."""
 
+import itertools
 import json
 import os
 import shutil
@@ -150,6 +151,13 @@ def test_under_a_prefix_the_shells_settings_move_nothing_out_of_it(head, tmp_pat
     assert list(tmp_path.iterdir()) == [head.root]
 
 
+def test_a_copy_of_live_settings_does_not_lead_out_of_the_prefix(head, compute):
+    head.server()
+    shutil.copytree(head.etc, compute.etc)
+    with pytest.raises(PreflightError, match=r"server\.db"):
+        compute.server()
+
+
 def test_a_second_run_changes_nothing(head, compute):
     head.server()
     compute.node(head.bundle_file, "--node", "n001", "--bench-python", "/opt/torch/python")
@@ -174,6 +182,43 @@ def test_edited_files_are_kept_and_named(head, compute):
     output = head.server("other") + compute.node(head.bundle_file)
     assert all(path.read_bytes().endswith(b"# ours\n") for path in edited)
     assert mentions(output, *edited)
+
+
+def test_flags_that_edited_settings_do_not_follow_are_not_dropped_in_silence(head, compute):
+    head.server()
+    compute.node(head.bundle_file, "--node", "n001")
+    (compute.etc / "preflight.toml").write_text('node = "n001"\n')
+    before = compute.files()
+    assert mentions(
+        compute.node(head.bundle_file, "--bench-python", "/x/py"), "bench_python", "/x/py"
+    )
+    with pytest.raises(PreflightError, match=r"n001.*n002"):
+        compute.node(head.bundle_file, "--node", "n002")
+    assert compute.files() == before
+
+
+@pytest.mark.parametrize("writes", range(7))
+def test_a_second_run_finishes_one_that_was_interrupted(head, monkeypatch, writes):
+    def echo(message):
+        if next(count) == writes:
+            raise RuntimeError("interrupted")
+
+    count = itertools.count()
+    with monkeypatch.context() as patch:
+        patch.setattr(click, "echo", echo)
+        with pytest.raises(RuntimeError):
+            head.server("first")
+    assert "Kept" not in head.server("second")
+    assert head.settings().server == "https://second:8420"
+    assert head.verify(head.etc / "ca.pem", "-verify_hostname", "second")
+
+
+def test_no_line_for_slurm_conf_names_a_hook_that_cannot_run(head, compute):
+    head.server()
+    compute.node(head.bundle_file, "--node", "n001")
+    (compute.root / PROLOG[1:]).chmod(0o644)
+    with pytest.raises(PreflightError, match="preflight-prolog"):
+        compute.node(head.bundle_file)
 
 
 def test_a_new_release_replaces_the_files_that_were_not_edited(head, compute, monkeypatch):
@@ -238,9 +283,12 @@ def test_a_renewed_certificate_is_trusted_by_nodes_that_were_not_set_up_again(
     assert head.verify(head.etc / "ca.pem")
 
 
-def test_the_authoritys_key_may_be_kept_elsewhere_until_a_renewal(head):
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_the_authoritys_key_is_needed_only_for_a_renewal_and_no_other_will_do(head, is_replaced):
     set_up_days_ago(head, 700)
     (head.etc / "ca.key").unlink()
+    if is_replaced:
+        shutil.copy(head.etc / "server.key", head.etc / "ca.key")
     set_up_days_ago(head, 300)
     before = head.files()
     with pytest.raises(PreflightError, match=r"ca\.key"):
@@ -389,6 +437,16 @@ def test_token_commands_find_the_servers_own_settings(head, monkeypatch):
     head.server()
     monkeypatch.setattr(settings_module, "SERVER_CONFIG", head.etc / "server.toml")
     assert len(json.loads(invoke("token", "list", "--json"))["tokens"]) == 4
+
+
+def test_what_root_restores_belongs_to_the_servers_user(head, tmp_path):
+    require(root=True)
+    head.server()
+    invoke("backup", tmp_path / "backup.db", "--db", head.settings("server").database_url)
+    (state_dir := tmp_path / "state").mkdir()
+    os.chown(state_dir, 65534, 65534)
+    invoke("restore", tmp_path / "backup.db", "--db", f"sqlite:///{state_dir}/server.db")
+    assert {file.stat().st_uid for file in state_dir.iterdir()} == {65534}
 
 
 @pytest.mark.slow

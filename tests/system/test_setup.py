@@ -161,7 +161,7 @@ def test_the_changelog_upgrades_the_first_release_with_no_loss_and_no_job_stoppe
         share_wheel(machines)
         submit = "while [ ! -e /home/upgraded ]; do srun -w n004 true; echo $?; done >/home/codes"
         machines.must("head", f"systemd-run --unit=jobs sh -c '{submit.replace('$', '$$')}'")
-        for words in ("preflight backup", "setup node"):
+        for words in ("preflight backup", "setup node", "setup node"):  # as if a node had failed
             machines.must("head", step(changelog, words), timeout=PIP_SECONDS)
         machines.must("head", "touch /home/upgraded")
 

@@ -17,6 +17,7 @@ from preflight.model import hostlist
 from preflight.model.base_record import NODE_NAME
 from preflight.model.errors import PreflightError
 from preflight.model.settings import Settings
+from preflight.scheduler.protocol import SchedulerConfig
 from preflight_cli import options
 from preflight_cli.doctor.context import SlurmInfo, query_slurm
 from preflight_cli.doctor.diagnosis import diagnose, show_findings
@@ -83,11 +84,11 @@ def server(names: Sequence[str], nodes: str, prefix: Path | None) -> int:
     expanded = hostlist.expand(nodes)
     if wrong := [node for node in expanded if not re.fullmatch(NODE_NAME, node)]:
         raise PreflightError(f"--nodes: '{wrong[0]}' cannot be a node's name; write it like n001")
-    installation = _begin(prefix)
+    installation = _open_installation(prefix)
     is_started = set_up_server(installation, names, expanded)
     # The hooks and the nodes' reports come with `setup node`.
-    pending = {"nodes", *_missing_slurm_lines(installation)}
-    return _check_installation(pending) if is_started else 0
+    lines = dict(slurm_conf.missing_lines(installation, _read_slurm_config(installation)))
+    return _check_installation({"nodes", *lines}) if is_started else 0
 
 
 @setup.command()
@@ -105,21 +106,25 @@ def node(bundle: Path, node: str | None, bench_python: str | None, prefix: Path 
     BUNDLE is the file that `setup server` wrote, or - for standard input. The node keeps only its
     own token from it.
     """
+    node = node or os.environ.get("PREFLIGHT_NODE")
+    installation = _open_installation(prefix)
     contents, host = read_bundle(bundle), probe_identity(open_machine(None, quick=True)).name
-    config = Installation(prefix).etc / "preflight.toml"
-    name = load_settings(config if os.access(config, os.R_OK) else Path(os.devnull), node=node).node
-    installation = _begin(prefix)
+    config = installation.etc / "preflight.toml"
+    name = load_settings(config if config.exists() else Path(os.devnull), node=node).node
     is_started = set_up_node(installation, contents, name or host, host, bench_python)
-    if bundle != STANDARD_INPUT:
+    if bundle != STANDARD_INPUT and not (installation.etc / "server.toml").exists():
         say(f"Leave no copy of {bundle} on a node, since it holds every node's token")
-    if lines := _missing_slurm_lines(installation):
-        say("\nOnce every node is set up, add this to slurm.conf, and run `scontrol reconfigure`:")
+    slurm = _read_slurm_config(installation)
+    if lines := dict(slurm_conf.missing_lines(installation, slurm)):
+        say("\nOnce every node is set up, add this to slurm.conf, and run `scontrol reconfigure`.")
+        if slurm is None:
+            say("Slurm's settings were not read, so keep any values that these keys have.")
         say("\n".join(["", *lines.values()]))
     return _check_installation(lines) if is_started else 0
 
 
-def _begin(prefix: Path | None) -> Installation:
-    """Return the installation, and forget this shell's settings, which no service would have."""
+def _open_installation(prefix: Path | None) -> Installation:
+    """Return the installation. Also unset this shell's settings, which no service would have."""
     for key in ("config", *Settings.model_fields):
         os.environ.pop(f"PREFLIGHT_{key.upper()}", None)
     if not prefix:
@@ -127,10 +132,9 @@ def _begin(prefix: Path | None) -> Installation:
     return Installation(prefix)
 
 
-def _missing_slurm_lines(installation: Installation) -> dict[str, str]:
+def _read_slurm_config(installation: Installation) -> SchedulerConfig | None:
     slurm = None if installation.prefix else query_slurm(load_settings())
-    config = slurm.config if isinstance(slurm, SlurmInfo) else None
-    return dict(slurm_conf.missing_lines(installation, config))
+    return slurm.config if isinstance(slurm, SlurmInfo) else None
 
 
 def _check_installation(pending: Collection[str]) -> int:

@@ -6,14 +6,14 @@ from datetime import datetime, timedelta, timezone
 from ipaddress import ip_address
 from pathlib import Path
 
+import click
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from preflight.model.errors import PreflightError
-from preflight_cli.setup.files import Installation, overwrite
+from preflight_cli.setup.files import overwrite
 
 AUTHORITY_LIFETIME = timedelta(days=3650)
 SERVER_LIFETIME = timedelta(days=730)  # Apple's systems refuse more than 825 days
@@ -26,34 +26,34 @@ AUTHORITY = x509.Name.from_rfc4514_string("CN=Preflight CA")
 SERVER = x509.Name.from_rfc4514_string("CN=Preflight server")
 
 
-def issue_certificates(installation: Installation, names: Sequence[str]) -> None:
+def issue_certificates(folder: Path, names: Sequence[str]) -> None:
     """Write `server.pem` for these names, unless it is the site's own or is still good.
 
     A renewal keeps both keys, so the nodes go on trusting the server with the `ca.pem` they have.
     """
-    ca_file, server_file = installation.etc / "ca.pem", installation.etc / "server.pem"
-    if installation.is_edited(server_file):
+    ca_file, server_file = folder / "ca.pem", folder / "server.pem"
+    current, authority = (
+        read_certificates(f)[0] if f.exists() else None for f in (server_file, ca_file)
+    )
+    if current and current.subject != SERVER:
+        click.echo(f"Kept  {server_file}, which is your own")
         return
-    if installation.is_edited(ca_file):
+    if authority and authority.subject != AUTHORITY:
         fix = f"put the certificate that it signed in {server_file}, and its key in server.key"
         raise PreflightError(f"{ca_file} is your own authority; {fix}")
-    key = _load_or_create_key(installation.etc / "server.key")
+    key = _load_or_create_key(folder / "server.key")
     wanted = {_general_name(name) for name in (*names, *LOOPBACK_NAMES)}
-    if server_file.exists():
-        (current,) = read_certificates(server_file)
+    if current:
         named = set(current.extensions.get_extension_for_class(x509.SubjectAlternativeName).value)
-        if wanted <= named and _is_good(current, key, ca_file):
+        is_usable = current.public_key() == key.public_key() and wanted <= named
+        if is_usable and authority and not (_is_due(current) or _is_due(authority)):
             return
         wanted |= named  # nodes may still use an earlier name
 
-    ca_key_file = installation.etc / "ca.key"
-    if ca_file.exists() and not ca_key_file.exists():
-        fix = "put it back, or delete ca.pem to start a new authority and set up every node again"
-        raise PreflightError(f"{server_file} needs signing, but {ca_key_file} is missing; {fix}")
-    ca_key = _load_or_create_key(ca_key_file)
-    if not (ca_file.exists() and _is_good(read_certificates(ca_file)[0], ca_key, ca_file)):
-        installation.write(ca_file, _authority_certificate(ca_key), 0o644)
-    installation.write(server_file, _server_certificate(key, wanted, ca_key), 0o644)
+    ca_key = _load_authority_key(folder / "ca.key", authority)
+    if authority is None or _is_due(authority):
+        overwrite(ca_file, _authority_certificate(ca_key), 0o644)
+    overwrite(server_file, _server_certificate(key, wanted, ca_key), 0o644)
 
 
 def read_certificates(path: Path) -> list[x509.Certificate]:
@@ -64,14 +64,22 @@ def read_certificates(path: Path) -> list[x509.Certificate]:
         raise PreflightError(f"{path} holds no certificate; give one in PEM format") from error
 
 
-def _is_good(certificate: x509.Certificate, key: ec.EllipticCurvePrivateKey, ca_file: Path) -> bool:
-    """Return whether a certificate is for this key, and is not about to expire, nor its issuer."""
-    with suppress(FileNotFoundError, ValueError, InvalidSignature):
-        (authority,) = read_certificates(ca_file)
-        certificate.verify_directly_issued_by(authority)
-        expiry = min(certificate.not_valid_after_utc, authority.not_valid_after_utc)
-        return certificate.public_key() == key.public_key() and expiry > _now() + RENEWAL_PERIOD
-    return False
+def _is_due(certificate: x509.Certificate) -> bool:
+    return certificate.not_valid_after_utc < _now() + RENEWAL_PERIOD
+
+
+def _load_authority_key(
+    path: Path, authority: x509.Certificate | None
+) -> ec.EllipticCurvePrivateKey:
+    """Return the authority's key. Any other is an error, as no node would trust what it signs."""
+    if authority is None:
+        return _load_or_create_key(path)
+    if path.exists() and (key := _load_or_create_key(path)).public_key() == authority.public_key():
+        return key
+    raise PreflightError(
+        f"the server needs a new certificate, but {path} is missing or is not the key of ca.pem; "
+        "put that key back, or delete ca.pem and server.pem, and set up every node again"
+    )
 
 
 def _load_or_create_key(path: Path) -> ec.EllipticCurvePrivateKey:
@@ -87,7 +95,17 @@ def _load_or_create_key(path: Path) -> ec.EllipticCurvePrivateKey:
 
 
 def _authority_certificate(key: ec.EllipticCurvePrivateKey) -> bytes:
-    signs_only = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
+    signs_only = x509.KeyUsage(
+        key_cert_sign=True,
+        crl_sign=True,
+        digital_signature=False,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
     builder = (
         _builder(AUTHORITY, key, key, AUTHORITY_LIFETIME)
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)

@@ -37,7 +37,9 @@ class Installation:
         self.prefix = prefix and Path(os.path.abspath(prefix))
         self.etc = self.path(DEFAULT_CONFIG.parent)
         try:
-            self._checksums = dict(json.loads((self.etc / CHECKSUMS).read_bytes()))
+            self._checksums: dict[str, list[str]] = dict(
+                json.loads((self.etc / CHECKSUMS).read_bytes())
+            )
         except FileNotFoundError:
             self._checksums = {}
         except (ValueError, TypeError) as error:
@@ -49,23 +51,28 @@ class Installation:
         return self.prefix / Path(usual).relative_to("/") if self.prefix else Path(usual)
 
     def is_edited(self, path: Path) -> bool:
-        """Return whether a file exists, and is not as setup wrote it."""
+        """Return whether something is there that setup did not write, such as a link."""
         if path.is_symlink():
             return True
-        ours = (self._checksums.get(str(path)), *FIRST_RELEASE)
+        ours = (*self._checksums.get(str(path), ()), *FIRST_RELEASE)
         return path.exists() and _checksum(path.read_bytes()) not in ours
 
     def write(self, path: Path, content: bytes, mode: int, group: int = -1) -> None:
         """Write a file unless it is up to date or edited, and say what was done."""
-        if not (path.exists() and path.read_bytes() == content):
-            if self.is_edited(path):
-                click.echo(f"Kept  {path}, which you wrote or edited")
-                return
+        present = path.read_bytes() if path.exists() else content
+        is_current = path.exists() and present == content
+        if not is_current and self.is_edited(path):
+            click.echo(f"Kept  {path}, which you wrote or edited")
+            return
+        if _checksum(content) not in self._checksums.get(str(path), ()):
+            # Both are recorded first, so that the file stays ours if this run is interrupted.
+            self._checksums[str(path)] = sorted({_checksum(present), _checksum(content)})
+            make_folder(self.etc)
+            replace_file(
+                self.etc / CHECKSUMS, json.dumps(self._checksums, indent=1).encode(), 0o600
+            )
+        if not is_current:
             overwrite(path, content, mode, group)
-        if self._checksums.get(str(path)) != _checksum(content):
-            self._checksums[str(path)] = _checksum(content)
-            checksums = json.dumps(self._checksums, indent=1).encode()
-            replace_file(self.etc / CHECKSUMS, checksums, 0o600)
 
     def write_settings(
         self, name: str, values: Mapping[str, object], mode: int, group: int = -1

@@ -1,6 +1,8 @@
 """Sets up a compute node: its settings, its own token, the agent's service and Slurm's hooks."""
 
+import json
 import shutil
+import stat
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -28,29 +30,48 @@ def set_up_node(
 ) -> bool:
     """Install the agent and the hooks on the node `name`, and return whether it was started."""
     etc, node = installation.etc, _find_node(bundle, name)
-    values = client_settings(bundle, etc / NODE_TOKEN) | {"node": None if node == host else node}
-    if installation.prefix:
-        values["state_dir"] = installation.path(STATE_DIR)
-    if bench_python:
-        values |= {"bench": True, "bench_python": bench_python}
-    elif not ((etc / NODE_TOKEN).exists() or find_spec("torch")):
-        values["bench"] = False
-    validate(Settings, values, lambda _: "the bundle or the command line")
-
+    _write_settings(installation, bundle, node, host, bench_python)
     if bundle.ca:
         installation.write(etc / "ca.pem", bundle.ca.encode(), 0o644)
-    settings = load_settings(installation.write_settings("preflight.toml", values, 0o600))
     installation.write(etc / NODE_TOKEN, f"{bundle.tokens[node]}\n".encode(), 0o600)
-    hook_folder = installation.path(shipped.HOOK_FOLDER)
     for file, source in (shipped.HOOK_HELPERS | shipped.HOOKS).items():
-        installation.write(hook_folder / file, source.read_bytes(), 0o755)
+        hook = installation.path(shipped.HOOK_FOLDER / file)
+        installation.write(hook, source.read_bytes(), 0o755)
+        if file in shipped.HOOKS and not (hook.is_file() and hook.stat().st_mode & stat.S_IXUSR):
+            raise PreflightError(f"Slurm could not run {hook}; make it executable, or delete it")
     services.install_unit(installation, SERVICE)
-    if not settings.bench and not installation.is_edited(etc / "preflight.toml"):
-        click.echo("Benchmarks are off until --bench-python names a Python that has PyTorch")
     if installation.prefix:
         return False
     services.link_command()
     return services.restart(SERVICE)
+
+
+def _write_settings(
+    installation: Installation, bundle: Bundle, node: str, host: str, bench_python: str | None
+) -> None:
+    """Write the node's settings. If the site's are kept, say where they differ from the flags."""
+    token_file = installation.etc / NODE_TOKEN
+    values = client_settings(bundle, token_file) | {"node": None if node == host else node}
+    if installation.prefix:
+        values["state_dir"] = installation.path(STATE_DIR)
+    is_first_run = not token_file.exists()
+    if bench_python:
+        values |= {"bench": True, "bench_python": bench_python}
+    elif is_first_run and not find_spec("torch"):
+        values["bench"] = False
+    wanted = validate(Settings, values, lambda _: "the bundle or the command line")
+    if "/" in (python := wanted.bench_python[0]) and not python.startswith("/"):
+        raise PreflightError(f"--bench-python: write {python} as an absolute path")
+
+    path = installation.write_settings("preflight.toml", values, 0o600)
+    settings = load_settings(path)
+    if (settings.node or host) != node:
+        raise PreflightError(f'{path} is for {settings.node or host}; set node = "{node}" in it')
+    if bench_python and not (settings.bench and settings.bench_python == wanted.bench_python):
+        line = f"bench_python = {json.dumps(bench_python)}"
+        click.echo(f"To use that Python, set bench = true and {line} there")
+    elif not (settings.bench or installation.is_edited(path)):
+        click.echo("Benchmarks are off until --bench-python names a Python that has PyTorch")
 
 
 def client_settings(bundle: Bundle, token_file: Path) -> dict[str, object]:

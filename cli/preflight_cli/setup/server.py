@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 from preflight.model import hostlist
 from preflight.model.errors import PreflightError
 from preflight.model.settings import Settings
-from preflight_cli.server_database import issue_tokens, open_server_database
+from preflight_cli.server_database import issue_tokens, open_server_database, sqlite_file
 from preflight_cli.settings import load_settings
 from preflight_cli.setup import services
 from preflight_cli.setup.bundle import Bundle, read_bundle
@@ -30,9 +30,9 @@ def set_up_server(installation: Installation, names: Sequence[str], nodes: Seque
     """Install the server under these host names, and return whether it was started."""
     etc, is_live = installation.etc, not installation.prefix
     group = _prepare_user() if is_live else -1
-    settings = _write_settings(installation, group)
+    settings = _write_settings(installation, names[0], group)
     if settings.tls_cert == etc / "server.pem":
-        issue_certificates(installation, names)
+        issue_certificates(etc, names)
     load_tls(settings)  # a running server is not restarted with a certificate that it would refuse
     services.install_unit(installation, SERVICE)
     if is_live:
@@ -60,15 +60,23 @@ def _prepare_user() -> int:
     return state_dir.stat().st_gid  # systemd gives it to whichever user the site has chosen
 
 
-def _write_settings(installation: Installation, group: int) -> Settings:
+def _write_settings(installation: Installation, name: str, group: int) -> Settings:
     """Write the server's settings, or keep the site's, and return them as the server reads them."""
     tls = {"tls_cert": installation.etc / "server.pem", "tls_key": installation.etc / "server.key"}
-    values = {"state_dir": installation.path(STATE_DIR), "host": "0.0.0.0"} | unusual_scontrol()
+    every_address = "::" if ":" in name else "0.0.0.0"
+    values = {"state_dir": installation.path(STATE_DIR), "host": every_address} | unusual_scontrol()
     path = installation.write_settings("server.toml", values | tls, 0o640, group)
     settings = load_settings(path)
     if not settings.tls_cert:
         lines = " and ".join(f'{key} = "{file}"' for key, file in tls.items())
         raise PreflightError(f"{path} has no TLS; put {lines} at its top, and run this again")
+    file = sqlite_file(settings)
+    if (
+        installation.prefix
+        and file
+        and not file.resolve().is_relative_to(installation.prefix.resolve())
+    ):
+        raise PreflightError(f"{path} names {file}, outside the prefix; change `state_dir` or `db`")
     return settings
 
 
