@@ -145,7 +145,7 @@ class Enforcement(Record):
         """The clause that ends a sentence about observe mode, if anything is enforced in it."""
         clauses = [f"for {', '.join(self.enforce)}"] if self.enforce else []
         if self.enforce_nodes:
-            clauses.append(f"on {self.enforce_nodes} (in enforce mode)")
+            clauses.append(f"on {self.enforce_nodes}")
         return f", except {' and '.join(clauses)}" if clauses else ""
 
     @property
@@ -311,6 +311,7 @@ class NodeCheckup(AdmissionDecision):
     can_run_repair_command: bool | None = Field(
         None, description="Null if no action needs that command, and for an agent's token."
     )
+    profiles_error: str | None = Field(None, description="Why the `profiles` file is not in use.")
 
 
 class BudgetStatus(Record):

@@ -1,11 +1,16 @@
 """The Helm chart, on a real API server. No kubelet runs: containers' commands run on this host."""
 
 import json
+import os
+from pathlib import Path
 
 import pytest
 import yaml
 
+from preflight.checks.profile_loading import read_profile_groups
+from preflight.model.settings import Settings
 from preflight.version import __version__
+from preflight_cli.settings import load_settings
 from tests.support.chart import (
     AGENT,
     CHART,
@@ -18,11 +23,13 @@ from tests.support.chart import (
     start_server,
 )
 from tests.support.kubernetes import TAINT, program
+from tests.support.manual import blocks
 from tests.support.messages import mentions
-from tests.support.processes import run, wait_for
+from tests.support.processes import REPO, run, wait_for
 
 pytestmark = pytest.mark.slow
 
+GUIDE = REPO / "docs/guides/install-on-kubernetes.md"
 CA = "-----BEGIN CERTIFICATE-----\nours\n-----END CERTIFICATE-----\n"
 VALUES = {
     "nodeSelector": {"gpu": True},
@@ -55,6 +62,8 @@ def test_the_chart_lints_and_has_our_version():
     [
         ({"mode": "enforcing"}, "enforce"),
         ({"agent": {"images": "x"}}, "images"),
+        ({"server": {"settings": {"enforce_node": "n001"}}}, "enforce_node"),
+        ({"agent": {"settings": {"bench_intervall": 1}}}, "bench_intervall"),
         ({"server": {"replicas": 2}}, "postgresql.secretName"),
         ({"server": {"settings": {"mode": "enforce"}}}, "`mode`"),
         ({"server": {"settings": {"webhook": "https://chat.example.org/a"}}}, "PREFLIGHT_WEBHOOK"),
@@ -67,6 +76,26 @@ def test_a_wrong_value_is_named(values, named):
     done = run(program("helm"), "template", CHART, "--values=-", input=json.dumps(values))
     assert done.returncode != 0
     assert named in done.stderr
+
+
+def test_the_charts_schema_knows_every_setting():
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    assert schema["definitions"]["settings"]["propertyNames"]["enum"] == sorted(
+        Settings.model_fields
+    )
+
+
+@pytest.mark.parametrize("nodes", [[], ["ip-10-0-1-2.ec2.internal", "n[001-016]"]])
+def test_the_guides_values_give_settings_and_a_profile_that_load(nodes, tmp_path):
+    values = yaml.safe_load(blocks("yaml", [GUIDE])[0])
+    values["server"]["settings"]["enforce_nodes"] = nodes
+    done = run(program("helm"), "template", CHART, "--values=-", input=json.dumps(values))
+    rendered = filter(None, yaml.safe_load_all(done.stdout))
+    (files,) = (each["data"] for each in rendered if "profiles.toml" in each.get("data", ()))
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert len(load_settings(tmp_path / "preflight.toml").enforce_nodes) == (17 if nodes else 0)
+    assert read_profile_groups(tmp_path / "profiles.toml")
 
 
 def test_an_upgrade_keeps_the_certificate_and_restarts_only_what_it_changes(cluster):
@@ -131,7 +160,7 @@ def test_an_agent_lands_on_a_tainted_node_and_its_report_taints_it(cluster, proc
     assert pod["spec"]["containers"][0]["resources"]["requests"].keys() == {"cpu", "memory"}
 
     cluster.call("PATCH", "/api/v1/nodes/n001", {"spec": {"taints": []}})
-    _, api = start_server(cluster, processes, tmp_path)
+    server, api = start_server(cluster, processes, tmp_path)
     assert api.get("/healthz", extensions={"sni_hostname": SERVICE}).status_code == 200
     agent = Container(cluster, pod, tmp_path / "agent", api.base_url.port)
     assert agent.env["PREFLIGHT_HOST_PID"] == "1"
@@ -143,6 +172,19 @@ def test_an_agent_lands_on_a_tainted_node_and_its_report_taints_it(cluster, proc
     (taint,) = wait_for(lambda: cluster.node("n001")["spec"].get("taints"), "the taint", 120)
     assert taint["key"] == TAINT
     assert mentions(api.get("/api/v1/nodes/n001").text, "host.cpus", "site.fans")
+
+    # The guide's commands see the taint, and remove every trace of it.
+    waited = cluster.run("kubectl", "wait", "--for=condition=PreflightUnhealthy", "node/n001")
+    assert waited.returncode == 0, waited.stderr
+    server.stop()
+    removal = blocks("sh", [GUIDE])[-1].partition("\n")[2]  # but for its `helm uninstall`
+    path = f"{Path(program('kubectl')).parent}:{os.environ['PATH']}"
+    run("bash", "-c", removal, env={"KUBECONFIG": cluster.admin_kubeconfig, "PATH": path})
+    node = cluster.node("n001")
+    assert not node["spec"].get("taints")
+    assert "PreflightUnhealthy" not in [
+        each["type"] for each in node["status"].get("conditions", ())
+    ]
 
 
 def test_postgresql_and_our_own_certificate_replace_the_volume_and_the_generated_one(

@@ -36,7 +36,9 @@ ONLY_PARSED = {
 CALL = re.compile(r"(?:^|[ (]|bin/)(?:preflight|scripts/run) +([a-z][^|&;)<>\n]*)", re.M)
 FOLDERS = "agent|benchmarks|dashboards|deploy|preflight|scripts|server|tests"
 OUR_FILE = re.compile(rf"(?<![\w/.-])(?:{FOLDERS})/[\w/.-]*\w")
-NOT_OURS = re.compile(r"(useradd|createuser|createdb|ln|helm) |(-[nou]|namespace) preflight")
+NOT_OURS = re.compile(
+    r"(useradd|createuser|createdb|ln|helm) |(-[nouU]|namespace|userdel) preflight|.*sh -c"
+)
 
 
 def scripts_of(page):

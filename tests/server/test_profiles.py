@@ -150,6 +150,19 @@ def test_a_broken_edit_keeps_the_last_good_one_and_every_change_is_audited_once(
     assert "withdrawn" in withdrawn[1]
 
 
+def test_a_server_restarts_with_a_broken_file_only_if_it_has_earlier_profiles(database, file):
+    file.write_text(broken := SITE + "gpu.cuont = 8")
+    with pytest.raises(PreflightError, match="cuont"):
+        ProfilePublisher(database, file, lambda: 0)
+    file.write_text(SITE)
+    ProfilePublisher(database, file, lambda: 0)
+    good = served(database)
+    file.write_text(broken)
+    settle(ProfilePublisher(database, file, lambda: 0))
+    assert served(database) == good
+    assert [kind for kind, _ in audited(database)] == ["operator", "alert"]
+
+
 def test_receipts_cost_no_query_between_refreshes(database, file, monkeypatch):
     monkeypatch.setattr(profiles, "REFRESH_SECONDS", 3600)
     ProfilePublisher(database, file, lambda: 0)

@@ -50,14 +50,15 @@ def _show_drains(page: DrainPage) -> None:
     if page.mode == "enforce":
         say(f"Mode: enforce. Faulty nodes are drained by {who}.")
     else:
-        recorded = f"Drains are only recorded{page.exceptions}"
-        say(f"Mode: observe. {recorded}; in enforce mode {who} would drain.")
+        say(f"Mode: observe. Nothing is drained{page.exceptions}.")
+        if not page.reconciles:
+            say("In enforce mode, only the hooks would drain.")
     if page.warning:
         say(Text(page.warning, STYLES["warn"]))
     say(
         f"Drain budget: {budget.in_window} of {budget.window_limit} nodes used in the last "
-        f"{format_duration(budget.window_seconds)}, {budget.in_all} of "
-        f"{budget.total_limit} drained now, apart from any before a reset."
+        f"{format_duration(budget.window_seconds)}, and {budget.in_all} of "
+        f"{budget.total_limit} in all."
     )
     if budget.tripped_at:
         tripped = f"The budget tripped {format_age(budget.tripped_at)}: {budget.cause}"

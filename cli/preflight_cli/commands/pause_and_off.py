@@ -51,7 +51,7 @@ def resume() -> None:
     "--reason", default="", metavar="TEXT", help="Why it is off, for other administrators."
 )
 def off(reason: str) -> None:
-    """Switch Preflight off on this node: all jobs start, nothing is drained.
+    """Switch Preflight off on this node: it refuses no job, and starts no drain.
 
     Benchmarks stop, and checks continue. It needs no server or agent, and lasts through a reboot.
     """
@@ -62,7 +62,8 @@ def off(reason: str) -> None:
         state_dir = None
     path = kill_switch.switch_off(state_dir, reason)
     click.echo(
-        "Preflight is switched off on this node: all jobs start and nothing is drained. "
+        "Preflight is switched off on this node: it refuses no job, and starts no drain. "
+        "A drain that stands needs `preflight release --force`. "
         f"Run `preflight on` to undo this ({path})."
     )
     if os.geteuid():

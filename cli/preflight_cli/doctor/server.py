@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from pathlib import Path
 
 from preflight.model import hostlist
 from preflight.model.api import DrainPage, NodeCheckup, NodePage
@@ -73,6 +74,9 @@ def _query_server(context: Context, client: Client) -> Iterator[DoctorFinding]:
     received_at = time.time()
     yield ok("server", f"{context.settings.server} answers")
     yield _check_role(context, status)
+    if status.profiles_error:
+        remedy = "Correct it. Until then, the last valid profiles apply."
+        yield fail("profile", f"on the server, {status.profiles_error}", remedy)
     if status.scheduler == "kubernetes" and context.is_compute_node:
         yield _check_name(context.reported_name, status.is_in_scheduler)
     if agent and agent.node and status.state == "unknown":
@@ -151,6 +155,11 @@ def _check_role(context: Context, status: NodeCheckup) -> DoctorFinding:
 
 
 def _new_token_remedy(context: Context) -> str:
+    if isinstance(context.settings.token_source, Path):
+        return (
+            f"Run `preflight setup server` with --nodes {context.reported_name}, and then "
+            f"`preflight setup node` here. Or put a new token in {context.settings.token_file}."
+        )
     return (
         f"On the server, run `preflight token create --role agent --nodes {context.reported_name}`"
         f", and set `token` in {context.config.path}."

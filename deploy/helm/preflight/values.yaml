@@ -7,7 +7,8 @@ nodeSelector: {}
 # Up to 8 label keys that place a node in the network, the widest first.
 topologyLabels: []
 
-# The text of the site's profiles file: --set-file profiles=FILE. An edit restarts nothing.
+# The text of the site's profiles file. `helm upgrade` forgets a value that it is not given again, so
+# keep it in your values file. `preflight doctor` says whether the server could read it.
 profiles: ""
 
 # Each of these existing namespaces gets the ConfigMap `preflight-client`. A job's container that
@@ -22,10 +23,10 @@ imagePullSecrets: []
 tls:
   # Your own Secret, with tls.crt and tls.key for the name preflight-server.NAMESPACE.svc.
   secretName: ""
-  # The certificate of the authority that signed it: --set-file tls.ca=FILE.
+  # The certificate of the authority that signed it, as PEM text.
   ca: ""
 
-# The volume for SQLite. It survives `helm uninstall`. It must be a block device, and not NFS.
+# The volume for SQLite. It survives `helm uninstall`. Use a class with local or block storage, not NFS.
 storage:
   size: 50Gi
   className: ""

@@ -51,7 +51,8 @@ from preflight_server.http.routing import (
     parse_body,
     read_body,
 )
-from preflight_server.store import nodes
+from preflight_server.store import nodes, singletons
+from preflight_server.store.profiles import VERSION_KEY, ProfilesVersion
 from preflight_server.store.tokens import Bearer
 
 router = FeatureRouter(Tag(30, "Agents", "The routes that agents and hooks call."))
@@ -147,6 +148,7 @@ def get_node_status(fleet: FleetDep, name: NodeNameParam, bearer: BearerDep) -> 
     with fleet.database.read() as connection:
         can_tell = settings.scheduler and not load_scheduler_error(fleet, connection)
         is_in_scheduler = not nodes.find_not_in_scheduler(connection, [name]) if can_tell else None
+        profiles = singletons.load(connection, VERSION_KEY, ProfilesVersion)
     return NodeCheckup(
         **dict(node_detail(fleet, name)),
         time=to_datetime(fleet.clock()),
@@ -160,6 +162,7 @@ def get_node_status(fleet: FleetDep, name: NodeNameParam, bearer: BearerDep) -> 
         repair=list(settings.repair),
         reboot_timeout=settings.reboot_timeout,
         can_run_repair_command=can_run(command[0]) if command and bearer.may_read else None,
+        profiles_error=profiles.trouble,
     )
 
 

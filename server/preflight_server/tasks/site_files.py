@@ -35,17 +35,23 @@ REREAD_SECONDS = 60.0
 class ProfilePublisher:
     """Copies the profiles file into the database, and audits each change.
 
-    Creating it raises `PreflightError` if the file is invalid, so that the server does not start.
+    An invalid file leaves the stored profiles in force. If there are none, creating this raises
+    `PreflightError`, so that the server does not start.
     """
 
     def __init__(self, database: Database, path: Path | None, clock: Callable[[], float]) -> None:
         self._database, self._path, self._clock = database, path, clock
         self._stamp = self._read_stamp = _file_stamp(self._path)
-        self._groups = PublishedProfiles(groups=tuple(read_profile_groups(path)) if path else ())
         self._error: str | None = None
         self._published: ProfilesVersion | None = None  # as stored when it last matched the file
         with database.read() as connection:
             is_first = not singletons.load(connection, VERSION_KEY, ProfilesVersion).id
+            stored = singletons.load(connection, PROFILES_KEY, PublishedProfiles)
+        self._groups = stored if path else PublishedProfiles(groups=())
+        if path:
+            self._read(path, self._stamp)
+        if self._error and not stored.groups:
+            raise PreflightError(self._error)
         if path and is_first:  # or the first agents would be told that they have none
             self._save()
 
