@@ -1,6 +1,8 @@
 """Sends a command's requests to the server."""
 
-from contextlib import AbstractContextManager, closing
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import Any, TypeVar
 
 import click
@@ -10,16 +12,33 @@ from preflight.model import hostlist
 from preflight.model.api import MatchedNames
 from preflight.model.base_record import Record, clip
 from preflight.model.errors import PreflightError
-from preflight_agent.reporting.client import Client
+from preflight.model.settings import DEFAULT_CONFIG
+from preflight_agent.reporting.client import Client, ResponseError
 from preflight_cli import options
 from preflight_cli.settings import load_settings
 
 Model = TypeVar("Model", bound=Record)
 
 
-def connect(server: str | None) -> AbstractContextManager[Client]:
-    """Open a client of that server, or of the one in the settings, for a `with` block."""
-    return closing(Client.of(load_settings(server=server)))
+@contextmanager
+def connect(server: str | None) -> Iterator[Client]:
+    """Open a client of that server, or of the one in the settings."""
+    settings = load_settings(server=server)
+    try:
+        with closing(Client.of(settings)) as client:
+            yield client
+    except PreflightError as error:
+        is_hidden = os.path.exists(DEFAULT_CONFIG) and not os.access(DEFAULT_CONFIG, os.R_OK)
+        if (
+            not is_hidden
+            or isinstance(error, ResponseError)
+            or "server" in settings.model_fields_set
+        ):
+            raise
+        raise PreflightError(
+            f"only root may read the server's address in {DEFAULT_CONFIG}; run this as root, or "
+            "set PREFLIGHT_SERVER, PREFLIGHT_CA and PREFLIGHT_TOKEN"
+        ) from error
 
 
 def question_from(model: type[Model], **values: object) -> Model:

@@ -60,12 +60,15 @@ def test_five_commands_install_it_and_the_later_steps_work(tmp_path, slurm_relea
     with slurm_machines(tmp_path, slurm_release) as machines:
         slurm = machines.slurm
         share_wheel(machines)
+        machines.must("head", "printf SchedulerParameters=bf_continue >>/etc/slurm/slurm.conf")
+        slurm.must("scontrol", "reconfigure")
         script = step(GUIDE, "setup server") + step(GUIDE, "slurm.conf")
         done = machines.run("head", f"PS4='COMMAND '; set -x\n{script}", timeout=PIP_SECONDS)
         assert done.returncode == 0, done.stdout + done.stderr
         assert done.stderr.count("COMMAND ") == 5
-        for line in re.findall(r"^[A-Z]\w+=.*", script, re.M):
+        for line in machines.must("head", "cat /etc/preflight/slurm-lines.conf").split():
             assert line in done.stdout
+        assert "= bf_continue,nohold_on_prolog_fail" in slurm.must("scontrol", "show", "config")
 
         machines.must("head", step(GUIDE, "preflight doctor"))
         machines.must("n001", "preflight doctor --strict")
@@ -101,7 +104,7 @@ def test_five_commands_install_it_and_the_later_steps_work(tmp_path, slurm_relea
 
         # As SlurmUser it may. Setup then keeps that, the edited settings and the tokens.
         machines.must("head", step(GUIDE, "User=slurm"))
-        files = "cd /etc/preflight; sha256sum *"
+        files = "cd /etc/preflight; sha256sum *.toml *.pem *.token"
         before = [machines.must(name, files) for name in ("head", "n002")]
         machines.must("head", "systemctl restart preflight-server")
         machines.must("head", step(GUIDE, "setup server"), timeout=PIP_SECONDS)
@@ -112,13 +115,39 @@ def test_five_commands_install_it_and_the_later_steps_work(tmp_path, slurm_relea
         machines.must("head", release)
         slurm.wait_until_drained("n001")
 
+        # Mistakes are refused or named, and change nothing.
+        again = "preflight setup server --name {} --nodes '{}'"
+        assert machines.run("head", again.format("haed", "n001")).returncode == 2
+        python = "preflight setup node - --bench-python /no/python"
+        assert machines.run("n002", python, input=json.dumps(bundle)).returncode == 2
+        assert [machines.must(name, files) for name in ("head", "n002")] == before
+        assert mentions(machines.must("head", again.format("head", "n[1-4]")), "Slurm", "n[1-4]")
+        refused = machines.run("head", "runuser -u nobody -- preflight status")
+        assert mentions(refused.stderr, "/etc/preflight/preflight.toml", "PREFLIGHT_SERVER")
+        machines.must("head", "echo 'mode = 1' >>/etc/preflight/server.toml")
+        assert machines.run("head", "preflight doctor").returncode == 1
+        machines.must("head", "sed -i '$s/.*/port = 6817/' /etc/preflight/server.toml")
+        assert "6817" in machines.run("head", again.format("head", "n001")).stderr  # slurmctld's
+        machines.must("head", "sed -i '$d' /etc/preflight/server.toml")
+
         # The site's own certificate takes the place of setup's.
         machines.must("head", f"name=head days=90 ca_days=90\n{MAKE_CERTIFICATES}")
-        assert mentions(machines.must("head", step(REFERENCE, "cp ca.pem")), "n[001-004]")
+        assert mentions(machines.must("head", step(REFERENCE, "cp ca.pem")), "setup node")
         assert machines.run("n002", "preflight doctor").returncode == 1
         assert slurm.submit("--nodelist=n002").hosts_at_completion() == ["n002"]
         machines.must("head", step(GUIDE, "setup server").splitlines()[-1])
         wait_for_reports(machines)
+
+        # Removing it leaves nothing behind, and jobs run.
+        machines.must("head", "sed -i /libexec.preflight/d /etc/slurm/slurm.conf")
+        slurm.must("scontrol", "reconfigure")
+        machines.must("head", step(GUIDE, "userdel"))
+        folders = "/opt /etc/systemd /usr/local /etc/preflight /var/lib/preflight*"
+        for name in ("head", "n001"):
+            assert machines.run(name, f"find {folders} -name 'preflight*'").stdout == ""
+        assert list(slurm.drained()) == ["n001"]
+        slurm.update_node("n001", "State=RESUME")
+        assert slurm.submit("--nodes=4").hosts_at_completion() == NODES
 
 
 def test_the_changelog_upgrades_the_first_release_with_no_loss_and_no_job_stopped(tmp_path):

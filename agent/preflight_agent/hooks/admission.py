@@ -109,7 +109,7 @@ def explain_tls_error(error: BaseException | None, server: str) -> str | None:
             return f"its {error.verify_message}; renew it, or check this machine's clock"
         return (
             f"its certificate is not trusted ({error.verify_message}); "
-            "set `ca` to the certificate of the authority that signed it"
+            "run `preflight setup node` again, or set `ca` to the authority that signed it"
         )
     if getattr(error, "reason", None) in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
         return "it does not use TLS; give it tls_cert and tls_key, or write http://"

@@ -132,7 +132,7 @@ class Client:
         cause = re.sub(r"^\[Errno -?\d+\] ", "", str(error)) or type(error).__name__
         return PreflightError(
             f"no answer from {self._server} ({cause}); start "
-            "`preflight server`, or give its address with --server or PREFLIGHT_SERVER"
+            "the server, or give its address with --server or PREFLIGHT_SERVER"
         )
 
     def _response_error(self, response: httpx.Response) -> PreflightError:

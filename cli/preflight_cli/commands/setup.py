@@ -17,7 +17,6 @@ from preflight.model import hostlist
 from preflight.model.base_record import NODE_NAME
 from preflight.model.errors import PreflightError
 from preflight.model.settings import Settings
-from preflight.scheduler.protocol import SchedulerConfig
 from preflight_cli import options
 from preflight_cli.doctor.context import SlurmInfo, query_slurm
 from preflight_cli.doctor.diagnosis import diagnose, show_findings
@@ -26,10 +25,11 @@ from preflight_cli.setup import services, slurm_conf
 from preflight_cli.setup.bundle import STANDARD_INPUT, read_bundle
 from preflight_cli.setup.files import Installation
 from preflight_cli.setup.node import set_up_node
-from preflight_cli.views.console import say, working
+from preflight_cli.views.console import STYLES, say, working
 
 HELP_SECTION = "install", 10
 
+SLURM_LINES = "slurm-lines.conf"
 SETTLE_SECONDS = 15  # for a new agent to report, or a new server to read the scheduler
 HOST_NAME = re.compile(r"(?=.{1,253}$)(\w[\w-]{0,62}\.)*\w[\w-]{0,62}", re.A)
 
@@ -79,16 +79,32 @@ def server(names: Sequence[str], nodes: str, prefix: Path | None) -> int:
 
     Run it again to add nodes, or to renew the certificate.
     """
-    from preflight_cli.setup.server import set_up_server  # slow to load, and nodes do not need it
+    from preflight_cli.setup.server import BUNDLE, set_up_server  # slow, and no node needs it
 
     expanded = hostlist.expand(nodes)
     if wrong := [node for node in expanded if not re.fullmatch(NODE_NAME, node)]:
         raise PreflightError(f"--nodes: '{wrong[0]}' cannot be a node's name; write it like n001")
     installation = _open_installation(prefix)
-    is_started = set_up_server(installation, names, expanded)
+    done = set_up_server(installation, names, expanded)
+    slurm = _ask_slurm(installation)
+    lines = dict(slurm_conf.missing_lines(installation, slurm.config if slurm else None))
+    if slurm or prefix:  # otherwise they could replace values that the site has set
+        content = "\n".join(["", *lines.values(), ""])  # slurm.conf may lack its last newline
+        installation.write(installation.etc / SLURM_LINES, content.encode(), 0o644)
+    if slurm and (unknown := hostlist.fold(set(expanded) - slurm.nodes.keys())):
+        say(Text(f"Slurm has no {unknown}. If they are not new, check --nodes", STYLES["warn"]))
+    if slurm and (left_out := hostlist.fold(slurm.nodes.keys() - done.nodes)):
+        say(
+            Text(
+                f"Slurm also has {left_out}, and drains a node that lacks its hooks", STYLES["warn"]
+            )
+        )
     # The hooks and the nodes' reports come with `setup node`.
-    lines = dict(slurm_conf.missing_lines(installation, _read_slurm_config(installation)))
-    return _check_installation({"nodes", *lines}) if is_started else 0
+    code = _check_installation({"nodes", *lines}) if done.is_started else 0
+    if done.waiting and not code:
+        bundle, waiting = installation.etc / BUNDLE, hostlist.fold(done.waiting)
+        say(f"Next, run `preflight setup node` with {bundle} on {waiting}")
+    return code
 
 
 @setup.command()
@@ -114,9 +130,9 @@ def node(bundle: Path, node: str | None, bench_python: str | None, prefix: Path 
     is_started = set_up_node(installation, contents, name or host, host, bench_python)
     if bundle != STANDARD_INPUT and not (installation.etc / "server.toml").exists():
         say(f"Leave no copy of {bundle} on a node, since it holds every node's token")
-    slurm = _read_slurm_config(installation)
-    if lines := dict(slurm_conf.missing_lines(installation, slurm)):
-        say("\nOnce every node is set up, add this to slurm.conf, and run `scontrol reconfigure`.")
+    slurm = _ask_slurm(installation)
+    if lines := dict(slurm_conf.missing_lines(installation, slurm.config if slurm else None)):
+        say("\nOnce every node is set up, end slurm.conf with this, and reconfigure Slurm.")
         if slurm is None:
             say("Slurm's settings were not read, so keep any values that these keys have.")
         say("\n".join(["", *lines.values()]))
@@ -132,9 +148,9 @@ def _open_installation(prefix: Path | None) -> Installation:
     return Installation(prefix)
 
 
-def _read_slurm_config(installation: Installation) -> SchedulerConfig | None:
+def _ask_slurm(installation: Installation) -> SlurmInfo | None:
     slurm = None if installation.prefix else query_slurm(load_settings())
-    return slurm.config if isinstance(slurm, SlurmInfo) else None
+    return slurm if isinstance(slurm, SlurmInfo) else None
 
 
 def _check_installation(pending: Collection[str]) -> int:

@@ -13,13 +13,14 @@ from preflight.checks.profile_loading import load_profile, read_central_copy
 from preflight.machine import open_machine
 from preflight.machine.missing_readings import Gap
 from preflight.model.errors import PreflightError
-from preflight.model.settings import Settings
+from preflight.model.settings import DEFAULT_CONFIG, Settings
 from preflight.model.units import format_count
 from preflight.version import __version__
 from preflight_agent.hooks.client import STATE_DIR
 from preflight_agent.kill_switch import why_off, why_paused
 from preflight_cli.doctor.context import Config, Context, SlurmInfo
 from preflight_cli.doctor.findings import RUN_AS_ROOT, DoctorFinding, fail, ok, skip, unknown, warn
+from preflight_cli.settings import SERVER_CONFIG, load_settings
 
 TORCH_SECONDS = 120
 NOT_A_COMPUTE_NODE = "this machine is not a compute node"
@@ -39,6 +40,12 @@ def check_config(config: Config) -> Iterator[DoctorFinding]:
     else:
         yield ok("config", str(path))
     yield from _check_profile(settings)
+    if path == DEFAULT_CONFIG and os.access(SERVER_CONFIG, os.R_OK):
+        try:
+            load_settings(SERVER_CONFIG)
+            yield ok("config", str(SERVER_CONFIG))
+        except PreflightError as error:
+            yield fail("config", str(error), "Correct it: until then the server cannot restart.")
 
 
 def check_agent(context: Context) -> Iterator[DoctorFinding]:
@@ -86,7 +93,7 @@ def check_name(context: Context) -> Iterator[DoctorFinding]:
     if not isinstance(context.slurm, SlurmInfo):
         yield unknown("name", f"cannot tell whether Slurm knows {name}", "Fix `slurm` first.")
     elif not context.is_compute_node:
-        yield skip("name", f'{NOT_A_COMPUTE_NODE}; if it does, set node = "NAME" in {path}')
+        yield skip("name", f'{NOT_A_COMPUTE_NODE}; if it is one, set node = "NAME" in {path}')
     elif name == slurm_name == configured_name:
         agent_note = ", and the agent reports under that name" if context.running_agent else ""
         yield ok("name", f"Slurm knows {name}{agent_note}")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import click
 
+from preflight.machine.commands import can_run
 from preflight.model import hostlist
 from preflight.model.base_record import clip
 from preflight.model.errors import PreflightError
@@ -62,6 +63,8 @@ def _write_settings(
     wanted = validate(Settings, values, lambda _: "the bundle or the command line")
     if "/" in (python := wanted.bench_python[0]) and not python.startswith("/"):
         raise PreflightError(f"--bench-python: write {python} as an absolute path")
+    if bench_python and not (installation.prefix or can_run(python)):
+        raise PreflightError(f"--bench-python: this node has no program {python}; check the path")
 
     path = installation.write_settings("preflight.toml", values, 0o600)
     settings = load_settings(path)

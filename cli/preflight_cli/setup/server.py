@@ -1,13 +1,13 @@
 """Sets up the server: its settings, certificates, service and tokens, and the nodes' bundle."""
 
 import os
-from collections.abc import Sequence
+import socket
+from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-import click
 from sqlalchemy import Connection
 
-from preflight.model import hostlist
 from preflight.model.errors import PreflightError
 from preflight.model.settings import Settings
 from preflight_cli.server_database import issue_tokens, open_server_database, sqlite_file
@@ -26,9 +26,21 @@ BUNDLE, OPERATOR_TOKEN = "bundle.json", "operator.token"
 TOKEN_NAME = "setup"
 
 
-def set_up_server(installation: Installation, names: Sequence[str], nodes: Sequence[str]) -> bool:
-    """Install the server under these host names, and return whether it was started."""
+class ServerSetup(NamedTuple):
+    """What setting up the server has led to."""
+
+    is_started: bool
+    nodes: Collection[str]  # all that the bundle has
+    waiting: Collection[str]  # those for which it has changed
+
+
+def set_up_server(
+    installation: Installation, names: Sequence[str], nodes: Sequence[str]
+) -> ServerSetup:
+    """Install the server under these host names, and add these nodes to the bundle."""
     etc, is_live = installation.etc, not installation.prefix
+    if is_live:
+        _require_known_host(names[0])
     group = _prepare_user() if is_live else -1
     settings = _write_settings(installation, names[0], group)
     if settings.tls_cert == etc / "server.pem":
@@ -46,9 +58,16 @@ def set_up_server(installation: Installation, names: Sequence[str], nodes: Seque
     if not (etc / NODE_TOKEN).exists():  # where an agent runs too, the file is the agent's
         values = client_settings(bundle, etc / OPERATOR_TOKEN)
         installation.write_settings("preflight.toml", values, 0o600)
-    if waiting:
-        click.echo(f"Next, run `preflight setup node` with {etc / BUNDLE} on {waiting}")
-    return is_started
+    return ServerSetup(is_started, bundle.tokens, waiting)
+
+
+def _require_known_host(name: str) -> None:
+    """Refuse a misspelt name before it takes the place of the one that the nodes use."""
+    try:
+        socket.getaddrinfo(name, None)
+    except OSError as error:
+        fix = "give the name or the address by which the nodes reach this machine"
+        raise PreflightError(f"--name: no host is called {name}; {fix}") from error
 
 
 def _prepare_user() -> int:
@@ -95,7 +114,9 @@ def _describe_server(name: str, port: int, ca: Path) -> Bundle:
     return Bundle(server=f"https://{host}:{port}", ca=pem or None, tokens={})
 
 
-def _write_tokens(etc: Path, settings: Settings, bundle: Bundle, nodes: Sequence[str]) -> str:
+def _write_tokens(
+    etc: Path, settings: Settings, bundle: Bundle, nodes: Sequence[str]
+) -> Collection[str]:
     """Write the operator's token and the bundle, and return the nodes for which that has changed.
 
     Tokens that are still valid stay as they are.
@@ -115,7 +136,7 @@ def _write_tokens(etc: Path, settings: Settings, bundle: Bundle, nodes: Sequence
     if bundle != old:
         overwrite(etc / BUNDLE, f"{bundle.model_dump_json(indent=1)}\n".encode(), 0o600)
     is_same_server = old and (old.server, old.ca) == (bundle.server, bundle.ca)
-    return hostlist.fold(added if is_same_server else bundle.tokens)
+    return added if is_same_server else bundle.tokens
 
 
 def _still_valid(connection: Connection, tokens: dict[str, str]) -> dict[str, str]:

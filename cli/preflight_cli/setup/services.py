@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -67,15 +68,25 @@ def restart(service: str) -> bool:
         click.echo(f"Enabled {service}, which will start when systemd does")
         return False
     _run("systemctl", "daemon-reload")
-    _run("systemctl", "restart", service, advice=f"see `journalctl -u {service}`")
-    click.echo(f"Started {service}")
+    try:
+        _run("systemctl", "restart", service)
+    except PreflightError as error:
+        log = _run("journalctl", "--unit", service, "--lines=20", "--output=cat")
+        cause = ["it gave no reason", *re.findall("^preflight: (.*)", log, re.M)][-1]
+        raise PreflightError(
+            f"{service} did not start: {cause} (see `journalctl -u {service}`)"
+        ) from error
+    click.echo(f"Enabled and restarted {service}")
     return True
 
 
-def _run(*command: str, advice: str = "correct that, and run this again") -> None:
+def _run(*command: str) -> str:
     output = CommandRunner().run(command[0], command, COMMAND_SECONDS)
     if isinstance(output, Gap):
         raise PreflightError(f"cannot run {command[0]}; give --prefix DIR, to only write files")
     if output.code != 0:
         cause = f"no answer in {COMMAND_SECONDS} s" if output.hung else output.complaint
-        raise PreflightError(f"`{shlex.join(command)}` failed ({cause}); {advice}")
+        raise PreflightError(
+            f"`{shlex.join(command)}` failed ({cause}); correct that, and run this again"
+        )
+    return output.stdout

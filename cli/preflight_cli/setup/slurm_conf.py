@@ -1,4 +1,4 @@
-"""Works out the lines that slurm.conf lacks. Setup prints them, and never edits that file."""
+"""Works out the lines that slurm.conf lacks. Setup never edits that file itself."""
 
 from collections.abc import Iterator
 

@@ -128,7 +128,9 @@ def listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server((host, port), family=_family(host), backlog=BACKLOG)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            raise PortTakenError(f"port {port} is taken; choose another with --port") from error
+            raise PortTakenError(
+                f"port {port} is taken; choose another with --port or `port`"
+            ) from error
         raise PreflightError(f"cannot listen on {host}:{port}: {error.strerror}") from error
     # Connections inherit this. Without it, each keep-alive response is delayed 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
