@@ -108,7 +108,7 @@ def site(tmp_path_factory):
         ("{ours}", "pf_wrong", "know.*PREFLIGHT_TOKEN"),
         ("{ours}", "{agent}", "answered 403: .*; set PREFLIGHT_TOKEN"),
         ("{ours}/api/v1", "{operator}", "404.*--server"),
-        ("{nobody}", "", "`preflight server`"),
+        ("{nobody}", "", "--server.*PREFLIGHT_SERVER"),
         ("{stranger}/200", "", "Preflight server.*--server"),
         ("{stranger}/401", "", "Preflight server.*--server"),
         ("{stranger}/404", "", "Preflight server.*--server"),
@@ -136,7 +136,7 @@ def test_a_server_that_says_nothing(complaint, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as mute:
         said = complaint(f"status --server http://127.0.0.1:{mute.getsockname()[1]}")
     assert mentions(said, "127.0.0.1", "log")
-    assert "`preflight server`" not in said  # it is running, so starting one would not help
+    assert "start the server" not in said  # it is running, so starting one would not help
 
 
 def test_a_reader_may_not_act(complaint, site):

@@ -3,6 +3,7 @@
 import json
 import lzma
 import re
+import shutil
 from contextlib import closing
 from copy import deepcopy
 from pathlib import Path
@@ -12,6 +13,7 @@ from sqlalchemy import func, select
 from preflight import Report, check_node
 from preflight.model.profile import Profile
 from preflight.model.settings import Settings
+from preflight.model.snapshots import SnapshotFault, SnapshotUpload
 from preflight.model.units import to_datetime
 from preflight.scheduler.factory import agent_scheduler_for
 from preflight.simulate.fabric import node_names
@@ -41,6 +43,7 @@ PAGES = (
     *(f"nodes/{name}/history" for name in NODES[:3]),
     *("nodes/n001/profile", "stragglers", "drift", "offenders", "drains", "audit", "jobs"),
     *("fabric-runs", f"fabric-runs/{RUN_ID}", "admission?nodes=n[001-008]"),
+    "nodes/n003/snapshots",
 )
 
 
@@ -53,6 +56,7 @@ def record(target, scratch):
         live_a_little(gated, healthy)
     with Server(scratch, now=gated.now, profiles=target / "profiles.toml") as server:
         operate(server)
+        upload_snapshot(server, target / "snapshot.tar.gz")
         token = server.token("operator")
         server.client().post("/signin", data={"token": token})
         record_agent(target / "agent", server, token)
@@ -68,6 +72,8 @@ def record_files(target, node):
         (target / config.name).write_text("".join(lines))
     for words in (["pause"], ["off", "--reason", "a test"]):
         printed(*words, env={"PREFLIGHT_STATE_DIR": target / "switched-off"})
+    printed("setup", "server", "--name", "head", "--nodes", "n001", "--prefix", "site")
+    shutil.copyfile("site/etc/preflight/bundle.json", target / "bundle.json")
     node.set_port("ionic_1", up=False)
     snapshot = target / "snapshot.tar.gz"
     printed("snapshot", snapshot, "--root", node.root, "--profile", target / "profile.toml")
@@ -129,6 +135,18 @@ def operate(server):
     send("POST", "fabric-runs", **run_json("n[101-108]", speed=across_leaves, simulated=True))
     send("PUT", "nodes/n001/bench-slot?seconds=3600")
     wait_for(lambda: server.get("nodes/n001/profile")["digest"], "the profiles to be read")
+
+
+def upload_snapshot(server, file):
+    upload = SnapshotUpload(
+        id=RUN_ID,
+        time=to_datetime(server.fleet.clock()),
+        simulated=True,
+        faults=[SnapshotFault(check="gpu.ecc", component="0000:05:00.0", why="ue 2")],
+        archive=file.read_bytes(),
+    )
+    path = "/api/v1/nodes/n003/snapshots"
+    server.operator.post(path, content=upload.model_dump_json()).raise_for_status()
 
 
 def empty_tables(server):

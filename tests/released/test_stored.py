@@ -19,6 +19,7 @@ from preflight_agent.reporting.central_profile import CentralProfile
 from preflight_agent.reporting.local_backend import LocalBackend
 from preflight_agent.reporting.spool import Spool
 from preflight_cli.settings import load_settings
+from preflight_cli.setup.bundle import read_bundle
 from preflight_server.store.backup import restore
 from tests.released.stored import STORED
 from tests.support.messages import numbers
@@ -85,8 +86,8 @@ def goes_on_as_before(folder):
         # Two stored runs and a third make a baseline, a stored block waits for its test, and
         # a new run is compared with old peers.
         for value in (318, 304, 304):
-            server.post("n008", measurements=[busbw(value)], simulated=True)
-        assert [each["reference"] for each in server.get("nodes/n008")["stragglers"]] == ["history"]
+            server.post("n006", measurements=[busbw(value)], simulated=True)
+        assert [each["reference"] for each in server.get("nodes/n006")["stragglers"]] == ["history"]
         assert server.operator.post("/api/v1/nodes/n004/release").json()["state"] == "blocked"
         server.post("n004", measurements=[busbw(318)], simulated=True)
         assert server.get("nodes/n004")["stragglers"] == []
@@ -187,6 +188,11 @@ def test_settings(release, name, monkeypatch):
     (release / name).chmod(0o600)
     monkeypatch.setenv("PREFLIGHT_CONFIG", str(release / name))
     assert load_settings().model_fields_set >= read_toml(release / name).keys()
+
+
+@pytest.mark.parametrize("file", sorted(STORED.glob("*/bundle.json")), ids=lambda f: f.parent.name)
+def test_a_bundle(file):
+    assert holds(json.loads(file.read_text()), read_bundle(file))
 
 
 def test_a_spooled_report_is_accepted(release, server):
