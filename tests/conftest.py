@@ -102,11 +102,11 @@ def pytest_unconfigure(config):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    """Under --all, only the captures may be missing: they are not ours to ship."""
+    """Under --all, only the captures, which are not ours to ship, or git's history may be absent."""
     report = yield
     if report.skipped and item.config.getoption("--all"):
         reason = report.longrepr[2]
-        if "PREFLIGHT_CAPTURES" not in reason:
+        if "PREFLIGHT_CAPTURES" not in reason and "--unshallow" not in reason:
             report.outcome, report.longrepr = "failed", f"--all allows no skip. {reason}"
     return report
 

@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Sequence, Set
 from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
@@ -91,14 +91,8 @@ def server(names: Sequence[str], nodes: str, prefix: Path | None) -> int:
     if slurm or prefix:  # otherwise they could replace values that the site has set
         content = "\n".join(["", *lines.values(), ""])  # slurm.conf may lack its last newline
         installation.write(installation.etc / SLURM_LINES, content.encode(), 0o644)
-    if slurm and (unknown := hostlist.fold(set(expanded) - slurm.nodes.keys())):
-        say(Text(f"Slurm has no {unknown}. If they are not new, check --nodes", STYLES["warn"]))
-    if slurm and (left_out := hostlist.fold(slurm.nodes.keys() - done.nodes)):
-        say(
-            Text(
-                f"Slurm also has {left_out}, and drains a node that lacks its hooks", STYLES["warn"]
-            )
-        )
+    if slurm:
+        _warn_of_other_nodes(slurm.nodes.keys(), expanded, done.nodes)
     # The hooks and the nodes' reports come with `setup node`.
     code = _check_installation({"nodes", *lines}) if done.is_started else 0
     if done.waiting and not code:
@@ -151,6 +145,16 @@ def _open_installation(prefix: Path | None) -> Installation:
 def _ask_slurm(installation: Installation) -> SlurmInfo | None:
     slurm = None if installation.prefix else query_slurm(load_settings())
     return slurm if isinstance(slurm, SlurmInfo) else None
+
+
+def _warn_of_other_nodes(
+    in_slurm: Set[str], given: Sequence[str], in_bundle: Collection[str]
+) -> None:
+    """Name a difference from Slurm's nodes. It is no error, as new ones are set up first."""
+    if unknown := hostlist.fold(set(given) - in_slurm):
+        say(Text(f"Slurm has no {unknown}. If they are not new, check --nodes", STYLES["warn"]))
+    if left_out := hostlist.fold(in_slurm - set(in_bundle)):
+        say(Text(f"Slurm also has {left_out}, which will need the hooks too", STYLES["warn"]))
 
 
 def _check_installation(pending: Collection[str]) -> int:

@@ -89,12 +89,8 @@ def _write_settings(installation: Installation, name: str, group: int) -> Settin
     if not settings.tls_cert:
         lines = " and ".join(f'{key} = "{file}"' for key, file in tls.items())
         raise PreflightError(f"{path} has no TLS; put {lines} at its top, and run this again")
-    file = sqlite_file(settings)
-    if (
-        installation.prefix
-        and file
-        and not file.resolve().is_relative_to(installation.prefix.resolve())
-    ):
+    file, prefix = sqlite_file(settings), installation.prefix
+    if prefix and file and not file.resolve().is_relative_to(prefix.resolve()):
         raise PreflightError(f"{path} names {file}, outside the prefix; change `state_dir` or `db`")
     return settings
 
