@@ -102,7 +102,7 @@ def pytest_unconfigure(config):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    """Under --all, only the captures, which are not ours to ship, or git's history may be absent."""
+    """Under --all, only git's history may be missing, or the captures, which we may not ship."""
     report = yield
     if report.skipped and item.config.getoption("--all"):
         reason = report.longrepr[2]
