@@ -89,6 +89,13 @@ def test_a_copy_from_git_checks_benchmarks_and_serves(tmp_path, processes, node)
     report = must(preflight, "check", "--json", "--root", node.root, cwd=tmp_path, env=outside)
     assert len(json.loads(report)["inventory"]["gpus"]) == 8
 
+    site = ("--prefix", tmp_path / "site")
+    must(preflight, "setup", "server", "--name", "head", "--nodes", "n001", *site, env=outside)
+    bundle = tmp_path / "site/etc/preflight/bundle.json"
+    must(preflight, "setup", "node", bundle, "--node", "n001", *site, env=outside)
+    prolog = tmp_path / "site/usr/local/libexec/preflight/preflight-prolog"
+    assert prolog.read_bytes() == (REPO / "deploy/bin/preflight-prolog").read_bytes()
+
     with_torch = outside | {"PREFLIGHT_BENCH_PYTHON": quoted(sys.executable)}
     up = start_up(processes, preflight, "up", "--port", 0, cwd=tmp_path, env=with_torch)
     address = dashboard_of(up)
