@@ -20,8 +20,6 @@ from preflight.scheduler.slurm.scontrol import parse_config
 from preflight.simulate.node import make_node
 from preflight_cli.doctor import diagnosis
 from preflight_cli.doctor.node import try_torch
-from preflight_server.store import singletons
-from preflight_server.store.profiles import VERSION_KEY, ProfilesVersion
 from tests.support.benchmarks import fake_gpus, python_with
 from tests.support.cluster import write_settings
 from tests.support.messages import mentions
@@ -360,12 +358,16 @@ def test_a_command_from_settings_that_others_may_change_is_not_run(site, tmp_pat
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_profiles_file_that_the_server_cannot_read_fails(site):
-    broken = ProfilesVersion(id="1", trouble="profiles.toml: gpu.cuont: unknown key")
-    with site.server.database.write() as connection:
-        singletons.save(connection, VERSION_KEY, broken)
-    site.write()
-    (found,) = (each for each in diagnosis.diagnose().findings if each.part == "profile")
+def test_a_profiles_file_that_the_server_cannot_read_fails(site, tmp_path):
+    (file := tmp_path / "profiles.toml").write_text("[common.gpu]\ncount = 8\n")
+    with Server(tmp_path, profiles=file):  # not the shared one, which this would spoil
+        pass
+    file.write_text("[common.gpu]\ncuont = 8\n")
+    with Server(tmp_path, profiles=file) as server:
+        site.settings |= {"server": server.url, "token": server.token("agent", "n001")}
+        site.write()
+        wait_for(lambda: server.get("nodes/n001/standing")["profiles_error"], "it to be read")
+        (found,) = (each for each in diagnosis.diagnose().findings if each.part == "profile")
     assert found.status == "fail"
     assert mentions(found.message, "gpu.cuont")
 
