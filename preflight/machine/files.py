@@ -7,7 +7,7 @@ on this machine, and `path` is its name on the node that is being checked.
 import errno
 import os
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from preflight.machine.missing_readings import Gap, Reading
@@ -154,8 +154,9 @@ def open_private(path: str | Path, flags: int = os.O_RDWR | os.O_CREAT) -> int:
     return os.open(path, flags, 0o600)
 
 
-def replace_file(path: Path, content: bytes, mode: int | None = None, group: int = -1) -> None:
-    """Write a file, so that a reader finds all of the old one or all of the new one."""
+@contextmanager
+def draft_of(path: Path, content: bytes) -> Iterator[Path]:
+    """Yield a complete file that nobody else can reach, for the caller to rename to `path`."""
     import tempfile  # slow to load, and no check needs it
 
     with tempfile.TemporaryDirectory(prefix=".preflight-", dir=path.parent) as private:
@@ -163,10 +164,7 @@ def replace_file(path: Path, content: bytes, mode: int | None = None, group: int
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        if mode is not None:
-            os.chown(draft, -1, group)
-            draft.chmod(mode)
-        draft.replace(path)
+        yield draft
 
 
 def write_new_file(path: Path, content: bytes) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from preflight.machine.files import replace_file
+from preflight.machine.files import draft_of
 from preflight.model.errors import PreflightError
 from preflight.model.questions.acceptance import Acceptance, AcceptanceQuestion
 from preflight_cli import options
@@ -82,6 +82,14 @@ def write_atomically(path: Path, content: bytes, may_replace: bool) -> None:
     """Write a file so that it appears complete or not at all."""
     _check_writable(path, may_replace)  # again, since the server may have taken minutes
     try:
-        replace_file(path, content)
+        with draft_of(path, content) as draft:
+            if may_replace:
+                draft.replace(path)
+                return
+            try:
+                os.link(draft, path)  # which, unlike a rename, fails if the name has been taken
+            except OSError:  # or if the file system has no links
+                _check_writable(path, may_replace)
+                draft.replace(path)
     except OSError as error:
         raise PreflightError(f"cannot write {path}: {error.strerror}") from error

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import click
 
-from preflight.machine.files import replace_file
+from preflight.machine.files import draft_of
 from preflight.model.errors import PreflightError
 from preflight.model.settings import DEFAULT_CONFIG
 from preflight_cli import shipped
@@ -67,10 +67,7 @@ class Installation:
         if _checksum(content) not in self._checksums.get(str(path), ()):
             # Both are recorded first, so that the file stays ours if this run is interrupted.
             self._checksums[str(path)] = sorted({_checksum(present), _checksum(content)})
-            make_folder(self.etc)
-            replace_file(
-                self.etc / CHECKSUMS, json.dumps(self._checksums, indent=1).encode(), 0o600
-            )
+            _replace(self.etc / CHECKSUMS, json.dumps(self._checksums, indent=1).encode(), 0o600)
         if not is_current:
             overwrite(path, content, mode, group)
 
@@ -89,8 +86,7 @@ class Installation:
 
 def overwrite(path: Path, content: bytes, mode: int, group: int = -1) -> None:
     """Write a file and say so. It is never missing or partial, as a prolog must not be."""
-    make_folder(path.parent)
-    replace_file(path, content, mode, group)
+    _replace(path, content, mode, group)
     click.echo(f"Wrote {path}")
 
 
@@ -100,6 +96,14 @@ def make_folder(path: Path, mode: int = 0o755) -> None:
         make_folder(path.parent)
         path.mkdir()
         path.chmod(mode)
+
+
+def _replace(path: Path, content: bytes, mode: int, group: int = -1) -> None:
+    make_folder(path.parent)
+    with draft_of(path, content) as draft:
+        os.chown(draft, -1, group)
+        draft.chmod(mode)
+        draft.replace(path)
 
 
 def _set_key(text: str, key: str, value: object) -> str:
