@@ -345,6 +345,16 @@ def test_the_doctor_warns_before_a_certificate_expires(
     assert [finding.status for finding in found if finding.part == "certificate"] == statuses
 
 
+def test_a_certificate_that_cannot_be_fetched_is_unknown(monkeypatch):
+    monkeypatch.setenv("PREFLIGHT_SCONTROL", "/bin/false")
+    monkeypatch.setenv("PREFLIGHT_BENCH", "false")
+    with socket.socket() as closed_port:
+        closed_port.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("PREFLIGHT_SERVER", f"https://127.0.0.1:{closed_port.getsockname()[1]}")
+        found = diagnosis.diagnose().findings
+    assert [finding.status for finding in found if finding.part == "certificate"] == ["unknown"]
+
+
 # The node's name, and bad input
 
 

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from cryptography import x509
 
 from preflight_cli.doctor.context import Context
-from preflight_cli.doctor.findings import DoctorFinding, fail, ok, warn
+from preflight_cli.doctor.findings import DoctorFinding, fail, ok, unknown, warn
 from preflight_cli.doctor.server import REQUEST_SECONDS
 
 NOTICE = timedelta(days=30)
@@ -23,8 +23,10 @@ def check_certificates(context: Context) -> Iterator[DoctorFinding]:
         endpoint = (address.hostname or "", address.port or 443)
         served = ssl.get_server_certificate(endpoint, timeout=REQUEST_SECONDS).encode()
         trusted = x509.load_pem_x509_certificates(settings.ca.read_bytes()) if settings.ca else []
-    except (OSError, ValueError):
-        return  # `check_server` says what is wrong
+    except (OSError, ValueError) as error:
+        remedy = "Fix any problem with `server`, and run this again."
+        yield unknown("certificate", f"its expiry was not checked: {error}", remedy)
+        return
     certificate = x509.load_pem_x509_certificate(served)
     yield _check_expiry("the server's", certificate, context.advice.renew_certificate)
     # The file may hold other authorities, or an old and a new copy of the one that matters.
